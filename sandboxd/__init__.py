@@ -1,0 +1,51 @@
+"""sandboxd runs commands and file operations inside OS confinement. This names its public API.
+
+Each name is imported on first use, so that a remote command never loads the daemon's libraries.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sandboxd.client.asynchronous import AsyncClient, AsyncProcess, AsyncSession
+    from sandboxd.client.results import Event, Result, Stat, Token
+    from sandboxd.client.sync import Client, Process, Session
+    from sandboxd.connecting import connect
+    from sandboxd.embedded.visit import local
+    from sandboxd.errors import SandboxError
+    from sandboxd.version import __version__
+
+_HOMES = {
+    "client.asynchronous": ("AsyncClient", "AsyncProcess", "AsyncSession"),
+    "client.results": ("Event", "Result", "Stat", "Token"),
+    "client.sync": ("Client", "Process", "Session"),
+    "connecting": ("connect",),
+    "embedded.visit": ("local",),
+    "errors": ("SandboxError",),
+    "version": ("__version__",),
+}
+
+__all__ = [
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSession",
+    "Client",
+    "Event",
+    "Process",
+    "Result",
+    "SandboxError",
+    "Session",
+    "Stat",
+    "Token",
+    "__version__",
+    "connect",
+    "local",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"sandboxd.{module}"), name)
+        raise AttributeError(f"module 'sandboxd' has no attribute {name!r}")

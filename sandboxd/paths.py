@@ -1,0 +1,45 @@
+"""What every layer asks about paths: what lies in what, and where sandboxd keeps its own files."""
+
+import os
+from collections.abc import Iterable
+
+
+def within(path: str, *folders: str) -> bool:
+    """Whether a normalized absolute path is one of the folders or lies beneath one."""
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    """The paths that lie beneath no other, sorted."""
+    kept: list[str] = []
+    for path in sorted(set(paths), key=lambda path: path.split("/")):
+        if not (kept and within(path, kept[-1])):
+            kept.append(path)
+    return kept
+
+
+def trace(path: str) -> tuple[list[str], str]:
+    """The links that an absolute path passes through, and where it really leads. It need not exist."""
+    links: list[str] = []
+    real, rest = "/", path.split("/")[::-1]
+    while rest:
+        step = os.path.normpath(os.path.join(real, rest.pop()))
+        if len(links) < 40 and os.path.islink(step):
+            links.append(step)
+            target = os.readlink(step)
+            step = "/" if target.startswith("/") else real
+            rest += target.split("/")[::-1]
+        real = step
+    return links, real
+
+
+def default_state_dir() -> str:
+    """Where a daemon of this user keeps its state."""
+    if os.geteuid() == 0:
+        return "/var/lib/sandboxd"
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "sandboxd")
+
+
+def cache_dir() -> str:
+    """Where embedded use keeps sandbox homes and its running sessions."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sandboxd")

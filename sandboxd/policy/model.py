@@ -1,0 +1,161 @@
+"""The policy model, the same in a TOML profile and in JSON.
+
+One class serves two uses. A ceiling has a value for every key. A policy that narrows another says only
+some keys, and pydantic's record of which fields were set tells the two apart.
+"""
+
+import os
+import posixpath
+from collections.abc import Callable
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from sandboxd import units
+from sandboxd.policy import hosts
+from sandboxd.policy.rules import Rule
+from sandboxd.validation import Model, PathText, Text, VariableName
+
+MAX_ENTRIES = 1000
+Op = Literal["exec", "read", "write", "delete"]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(max_length=MAX_ENTRIES)]
+
+
+def _from_profile(info: ValidationInfo) -> bool:
+    return bool(info.context and info.context.get("profile"))
+
+
+def _with_unit(parse: Callable[[str], int]) -> BeforeValidator:
+    def validate(value: object, info: ValidationInfo) -> object:
+        return parse(str(value)) if isinstance(value, str) or _from_profile(info) else value
+
+    return BeforeValidator(validate, json_schema_input_type=int | str)
+
+
+def _host_path(path: str, info: ValidationInfo) -> str:
+    expanded = os.path.expanduser(path) if _from_profile(info) else path
+    if not expanded.startswith("/"):
+        raise ValueError(f"{path!r} must be an absolute path (in a profile, it may start with ~)")
+    return posixpath.normpath("/" + expanded.lstrip("/"))
+
+
+def _workspace_path(path: str) -> str:
+    relative = posixpath.normpath(path.removeprefix("/workspace/"))
+    if relative.partition("/")[0] in ("", ".", "..", "~"):
+        raise ValueError(f"{path!r} must be a path inside the workspace, relative to it")
+    if "*" in relative or "?" in relative:
+        raise ValueError(f"{path!r}: patterns are not supported; name each file or folder")
+    return relative
+
+
+def _host_entry(text: str) -> str:
+    entry = hosts.parse_entry(text)
+    if entry.port is None and not isinstance(entry.host, str) and not hosts.is_public(entry.host[0]):
+        raise ValueError(f"{text!r} is not public, so it needs a port, like {entry}:443")
+    return str(entry)
+
+
+Size = Annotated[int, Field(le=1 << 60), _with_unit(units.parse_size)]
+Duration = Annotated[int, Field(gt=0, le=1 << 42), _with_unit(units.parse_duration)]
+HostPath = Annotated[PathText, AfterValidator(_host_path)]
+WorkspacePath = Annotated[PathText, AfterValidator(_workspace_path)]
+HostEntry = Annotated[str, Field(max_length=300), AfterValidator(_host_entry)]
+
+
+class Filesystem(Model):
+    workspace: Literal["write", "read"] = "write"
+    read: Items[HostPath] = []
+    write: Items[HostPath] = []
+    hide: Items[WorkspacePath] = []
+    protect: Items[WorkspacePath] = []
+
+
+class Credential(Model):
+    """A secret that the proxy adds to requests for one host. The policy names its source, never its value."""
+
+    host: HostEntry
+    header: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]+$")] = "Authorization"
+    prefix: Annotated[str, Field(pattern=r"^[ -~]*$")] = ""
+    user: Text | None = None
+    env: VariableName | None = None
+    file: HostPath | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("name the secret's source with either `env` or `file`")
+        if "*" in self.host or "/" in self.host:
+            raise ValueError("a credential is bound to one host, not to a pattern")
+        return self
+
+
+class Network(Model):
+    allow: Items[HostEntry] = []
+    credentials: Items[Credential] = []
+
+
+class Env(Model):
+    passed: Items[VariableName] = Field(default=[], alias="pass")
+    set: dict[VariableName, Text] = Field(default={}, max_length=MAX_ENTRIES)
+
+
+class Limits(Model):
+    timeout: Duration = 2 * 3_600_000
+    memory: Annotated[Size, Field(ge=16 << 20)] = 4 << 30
+    processes: int = Field(default=1024, ge=4, le=4_000_000)
+    cpus: float = Field(default_factory=lambda: float(os.cpu_count() or 1), ge=0.01, le=4096)
+    output: Annotated[Size, Field(ge=1, le=1 << 30)] = 10 << 20
+
+
+class Container(Model):
+    root: bool = False
+    runtime: Text | None = None
+
+
+class Policy(Model):
+    extends: str | None = Field(default=None, exclude=True)
+    ops: Items[Op] = ["delete", "exec", "read", "write"]
+    isolation: Literal["worktree", "os_hardened"] = "worktree"
+    images: Items[Text] = []
+    image: Text | None = None
+    container: Container = Field(default_factory=Container)
+    filesystem: Filesystem = Field(default_factory=Filesystem)
+    network: Network = Field(default_factory=Network)
+    env: Env = Field(default_factory=Env)
+    limits: Limits = Field(default_factory=Limits)
+    rules: Items[Rule] = []
+
+    @cached_property
+    def said(self) -> dict[str, Any]:
+        """The keys that were written, flat: `{"limits.memory": 1024}`. Do not change it."""
+        return flatten(self.to_wire())
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(repr(self.said))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Policy) and self.said == other.said)
+
+    def to_wire(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+
+    @classmethod
+    def saying(cls, flat: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {}
+        for key, value in flat.items():
+            table, _, name = key.rpartition(".")
+            (nested.setdefault(table, {}) if table else nested)[name] = value
+        return cls.parse(nested)
+
+
+def flatten(nested: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in nested.items() if not isinstance(value, dict)}
+    for table in nested.keys() - flat.keys():
+        flat.update({f"{table}.{key}": value for key, value in nested[table].items()})
+    return flat

@@ -1,0 +1,102 @@
+"""Profiles: policies by built-in name or from a TOML file, with `extends` resolved."""
+
+import os
+import tomllib
+from functools import cache
+
+from sandboxd import data
+from sandboxd.errors import BadRequest
+from sandboxd.paths import outermost
+from sandboxd.policy.model import Policy, flatten
+from sandboxd.policy.narrowing import ACCUMULATE, RULES
+from sandboxd.validation import suggest
+
+MAX_DEPTH = 16
+
+
+@cache
+def built_in() -> dict[str, str]:
+    """The file of each built-in profile, by name."""
+    names = sorted(name for name in os.listdir(data.PROFILES) if name.endswith(".toml"))
+    return {name.removesuffix(".toml"): os.path.join(data.PROFILES, name) for name in names}
+
+
+def load_profile(name_or_file: str) -> Policy:
+    """The keys that a profile says, and those of what it extends."""
+    *_, policy = (policy for _, policy in _chain(name_or_file))
+    return policy
+
+
+def profile_files(name_or_file: str) -> list[str]:
+    """Every file that the profile is made of."""
+    return [file for file, _ in _chain(name_or_file)]
+
+
+def parse_policy(wish: object) -> Policy:
+    """A policy from JSON, which may extend only a built-in profile."""
+    try:
+        return resolve(Policy.parse(wish))
+    except BadRequest as error:
+        raise BadRequest(f"policy: {error}") from None
+
+
+def resolve(policy: Policy) -> Policy:
+    return policy if policy.extends is None else _extend(_built_in_policy(policy.extends), policy)
+
+
+def as_ceiling(policy: Policy) -> Policy:
+    """The policy with the default for every key that it leaves unsaid."""
+    flat = flatten(policy.model_dump(by_alias=True, exclude_none=True)) | policy.said
+    flat["filesystem.read"] = outermost(policy.filesystem.read + policy.filesystem.write)
+    if policy.image and policy.image not in policy.images:
+        flat["images"] = [*policy.images, policy.image]
+    return Policy.saying(flat)
+
+
+def with_hosts(policy: Policy, allow: list[str]) -> Policy:
+    """The policy with the hosts of `--allow` added to its own."""
+    return Policy.saying(policy.said | {"network.allow": policy.network.allow + allow}) if allow else policy
+
+
+@cache
+def _built_in_policy(name: str) -> Policy:
+    if name not in built_in():
+        raise BadRequest(f"extends: no built-in profile {name[:64]!r}; {suggest(name, built_in())}")
+    return load_profile(name)
+
+
+def _extend(base: Policy, policy: Policy) -> Policy:
+    flat = dict(base.said)
+    for key, value in policy.said.items():
+        adds = key in flat and (RULES[key] is ACCUMULATE or key == "env.set")
+        flat[key] = RULES[key].meet(flat[key], value) if adds else value
+    return Policy.saying(flat)
+
+
+def _chain(name: str, folder: str = "", depth: int = 0) -> list[tuple[str, Policy]]:
+    """Each file from the base profile up, with the policy so far."""
+    file = _locate(name, folder)
+    try:
+        with open(file, encoding="utf-8-sig") as text:
+            policy = Policy.parse(tomllib.loads(text.read()), profile=True)
+        if policy.extends is None:
+            return [(file, policy)]
+        if depth == MAX_DEPTH:
+            raise BadRequest(f"extends: more than {MAX_DEPTH} profiles deep; does one extend itself?")
+    except UnicodeDecodeError:
+        raise BadRequest(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise BadRequest(f"{file}: {error.strerror}") from None
+    except ValueError as error:
+        raise BadRequest(f"{file}: {error}") from None
+    chain = _chain(policy.extends, os.path.dirname(file), depth + 1)
+    return [*chain, (file, _extend(chain[-1][1], policy))]
+
+
+def _locate(name: str, folder: str) -> str:
+    # A bare word is never a file, so nothing in a workspace can stand in for a built-in profile.
+    if "/" in name or "." in name:
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
+    if name not in built_in():
+        raise BadRequest(f"no built-in profile {name!r}; {suggest(name, built_in())} (a file is ./{name})")
+    return built_in()[name]

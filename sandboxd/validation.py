@@ -1,0 +1,77 @@
+"""What the pydantic models share: strict types, and errors that name the field and the nearest valid key."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from sandboxd.errors import BadRequest
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not hold a NUL character")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not name or "=" in name:
+        raise ValueError(f"{name!r} is not the name of an environment variable")
+    return _without_nul(name)
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+PathText = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_without_nul)]
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown word."""
+    choices = sorted(valid)
+    near = difflib.get_close_matches(word[:64].lower(), choices, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"expected one of {', '.join(choices)}"
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault, by field. It never repeats the input, which may be a secret."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(str(part)[:64] for part in fault["loc"] if part != "[key]")
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{field}: {message}" if field else message
+
+
+class Model(BaseModel):
+    """An immutable object from JSON or TOML, in which `null` is the same as leaving a key out."""
+
+    # Deferred, because a short-lived command should build only the validators that it uses.
+    model_config = ConfigDict(frozen=True, strict=True, defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, data: object, **context: Any) -> Self:
+        try:
+            return cls.model_validate(data, context=context)
+        except ValidationError as error:
+            raise BadRequest(explain(error)) from None
+
+    @classmethod
+    def known_keys(cls) -> frozenset[str]:
+        if cls not in _KEYS:
+            _KEYS[cls] = frozenset(field.alias or name for name, field in cls.model_fields.items())
+        return _KEYS[cls]
+
+    @classmethod
+    def on_unknown_key(cls, key: str) -> None:
+        raise ValueError(f"unknown key {key[:64]!r}; {suggest(key, cls.known_keys())}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data.keys() - cls.known_keys():
+            cls.on_unknown_key(str(key))
+        return {key: value for key, value in data.items() if value is not None}
+
+
+_KEYS: dict[type[Model], frozenset[str]] = {}

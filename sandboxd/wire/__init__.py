@@ -1,0 +1,1 @@
+"""The requests and responses of the protocol, as models. No I/O."""

@@ -1,0 +1,50 @@
+"""What all requests share: camelCase keys, near misses refused, and a policy that narrows."""
+
+import binascii
+import difflib
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, PlainValidator
+from pydantic.alias_generators import to_camel
+
+from sandboxd.policy import Policy, intersect, parse_policy
+from sandboxd.validation import Model
+
+MAX_BODY = 128 << 20
+MAX_POLICIES = 16
+# What other sandboxes call a field. Ignoring one of these would run something other than what was meant.
+_SYNONYMS = {"workdir": "cwd", "workingDirectory": "cwd", "environment": "env", "ttl": "ttlMs"}
+
+
+def _base64(text: object) -> bytes:
+    if not isinstance(text, str):
+        raise ValueError("must be a base64 string")
+    try:
+        return binascii.a2b_base64(text.replace("\n", "").replace("\r", ""), strict_mode=True)
+    except ValueError as error:
+        raise ValueError(f"not valid base64 ({error})") from None
+
+
+def _policies(value: Any) -> Policy:
+    wishes = value if isinstance(value, list) else [value]
+    if not 0 < len(wishes) <= MAX_POLICIES:
+        raise ValueError(f"a list must hold 1 to {MAX_POLICIES} policies")
+    return intersect(*map(parse_policy, wishes))
+
+
+Base64 = Annotated[bytes, PlainValidator(_base64, json_schema_input_type=str)]
+Wish = Annotated[Policy, PlainValidator(_policies, json_schema_input_type=Policy | list[Policy])]
+Milliseconds = Annotated[int, Field(gt=0, le=1 << 42)]
+
+
+class Message(Model):
+    """The body of a request. Unknown keys are ignored, unless they look like a slip for a known one."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+    @classmethod
+    def on_unknown_key(cls, key: str) -> None:
+        known = {name.lower(): name for name in cls.known_keys()}
+        plain = _SYNONYMS.get(key, key[:64]).lower().replace("_", "").replace("-", "")
+        if near := difflib.get_close_matches(plain, known, n=1, cutoff=0.8):
+            raise ValueError(f"unknown field {key[:64]!r}; did you mean {known[near[0]]!r}?")
