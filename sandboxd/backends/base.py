@@ -1,0 +1,124 @@
+"""The interface between sessions and a backend."""
+
+import abc
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from sandboxd.errors import Unenforceable
+from sandboxd.paths import within
+from sandboxd.policy.model import Limits, Policy
+
+USER = "sandbox"
+# The uids of sessions under a root daemon: a range that neither distributions nor systemd hand out.
+UIDS = range(0x7000_0000, 0x7FFE_0000)
+
+
+@dataclass(frozen=True)
+class Options:
+    # A visitor runs in someone else's process: it keeps no spares and leaves that process's cgroup alone.
+    visitor: bool = False
+    # Use no more of Landlock than this, to see what an older kernel gives.
+    landlock_abi: int | None = None
+
+
+class Grant(NamedTuple):
+    """A host path that a sandbox may use. `source` holds no link: open it without following one."""
+
+    source: str
+    target: str
+    writable: bool = False
+
+
+class Guard(NamedTuple):
+    """A host path inside a grant that must stay as it is, and if `hidden`, unread. It may not exist."""
+
+    path: str
+    hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that one guest is confined to. All paths are real paths of the host."""
+
+    session: str
+    uid: int
+    policy: Policy
+    session_limits: Limits
+    workspace: str
+    on_host: bool  # the workspace is a folder of the user's, not one that sandboxd made
+    writable: bool
+    home: str
+    tmp: str
+    var_tmp: str
+    grants: list[Grant]
+    guards: list[Guard]
+
+
+@dataclass(frozen=True)
+class View:
+    """How the sandbox looks from inside."""
+
+    workspace: str
+    home: str
+    roots: list[str]  # what file operations reach, besides the workspace and the home
+    env: dict[str, str]
+    mounts: list[Grant]  # everything of the host that is there
+    counters: dict[str, str] = field(default_factory=dict)  # by limit, a cgroup file that counts its hits
+    proxy_password: str = ""
+
+    def locate(self, guards: Iterable[Guard]) -> list[Guard]:
+        """The guards under each name that they have inside."""
+        found = {
+            Guard(mount.target + guard.path[len(mount.source) :], guard.hidden)
+            for guard in guards
+            for mount in self.mounts
+            if within(guard.path, mount.source) and (mount.writable or guard.hidden)
+        }
+        return sorted(found)
+
+
+class Cell(abc.ABC):
+    """One running confinement, with its guest at the other end of `socket`."""
+
+    socket: socket.socket
+    view: View
+    enforced: dict[str, Any]
+
+    async def cover(self, guards: list[Guard]) -> bool:
+        """Guard these paths as they are now. False means that it takes a new guest."""
+        return False
+
+    def usage(self) -> dict[str, int]:
+        """What the backend can tell of `memoryBytes`, `processes` and `cpuMs`."""
+        return {}
+
+    @abc.abstractmethod
+    async def end(self) -> None:
+        """Kill everything inside, and return when nothing of it is left."""
+
+
+class Backend(abc.ABC):
+    """Making one, or starting a guest, raises `Unenforceable` where this host cannot do it."""
+
+    name: ClassVar[str]
+    # Whether a workspace that sandboxd made is at /workspace, and not at its host path.
+    remaps: ClassVar[bool] = True
+    # Whether the kernel keeps commands from changing a guarded path that exists.
+    covers: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def __init__(self, options: Options) -> None: ...
+
+    @abc.abstractmethod
+    async def start(self, plan: Plan) -> Cell: ...
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...
+
+
+def refuse_containers(policy: Policy) -> None:
+    """For the backends that run the host's own programs."""
+    if policy.image or policy.container.root or policy.container.runtime:
+        raise Unenforceable("`image` and `[container]` need the container backend; use --backend container")

@@ -1,0 +1,21 @@
+"""Starts a helper: `python -I -S boot.py MODULE PACKAGE=FOLDER...` runs `MODULE.main()`.
+
+Only the standard library and the named packages can be imported. Their folders are not put on the path,
+since one may be a checkout that a sandbox can write to.
+"""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+
+
+class _Named:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        folders = dict(argument.split("=", 1) for argument in sys.argv[2:])
+        return PathFinder.find_spec(name, [folders[name]]) if name in folders else None
+
+
+if __name__ == "__main__":
+    sys.meta_path.append(_Named)
+    import_module(sys.argv[1]).main()

@@ -1,0 +1,225 @@
+"""The daemon's side of the `linux` backend: turn a plan into an order, and keep spares warm."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import socket
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from sandboxd.backends import helpers
+from sandboxd.backends.base import (
+    UIDS,
+    USER,
+    Backend,
+    Cell,
+    Grant,
+    Guard,
+    Options,
+    Plan,
+    View,
+    refuse_containers,
+)
+from sandboxd.backends.linux.cgroups import CONTROLLERS, Cgroups, Group
+from sandboxd.backends.toolchains import TABLE, toolchains
+from sandboxd.errors import Unenforceable
+from sandboxd.paths import within
+
+HOME = f"/home/{USER}"
+SPARES = 3
+_CAP_SYS_ADMIN = 21
+_FILES = {
+    "/etc/passwd": f"{USER}:x:{{uid}}:{{gid}}::{HOME}:/bin/sh\n"
+    "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n",
+    "/etc/group": f"{USER}:x:{{gid}}:\nroot:x:0:\nnogroup:x:65534:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost\n",
+    "/etc/resolv.conf": "",
+}
+
+
+def is_privileged() -> bool:
+    """Whether this process can give each session a uid of its own. Root in a container often cannot."""
+    effective = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
+    ranges = [
+        [int(word) for word in line.split()] for line in Path("/proc/self/uid_map").read_text().splitlines()
+    ]
+    mapped = any(first == 0 and count >= UIDS.stop for first, _, count in ranges)
+    return os.geteuid() == 0 and mapped and bool(int(effective, 16) >> _CAP_SYS_ADMIN & 1)
+
+
+class LinuxBackend(Backend):
+    name = "linux"
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._job = "privileged" if is_privileged() else "unprivileged"
+        self.cgroups = Cgroups(options.visitor)
+        self.server = helpers.ForkServer("sandboxd.backends.linux.confine", "landlock", "pyseccomp")
+        self._spares: deque[socket.socket] = deque()
+        self._refill: asyncio.TimerHandle | None = None
+
+    async def start(self, plan: Plan) -> Cell:
+        refuse_containers(plan.policy)
+        group = self.cgroups.make(plan.session, plan.session_limits, plan.policy.limits)
+        try:
+            view, order = self._order(plan, group)
+            channel, report, handles = await self._confine(order)
+        except BaseException:
+            await self.cgroups.remove(group)
+            raise
+        if report["uid"] == 0:  # else tar tries to restore owners, which takes a capability
+            view.env["TAR_OPTIONS"] = "--no-same-owner"
+        return _Cell(self, channel, view, self._enforced(plan, report), handles, group)
+
+    async def close(self) -> None:
+        if self._refill:
+            self._refill.cancel()
+        while self._spares:
+            self._spares.pop().close()
+        self.server.close()
+        self.cgroups.close()
+
+    async def _confine(self, order: dict[str, Any]) -> tuple[socket.socket, dict[str, Any], list[int]]:
+        if self._spares:
+            # A spare does not see what the host has mounted since, so a new guest has the last word.
+            with contextlib.suppress(Unenforceable):
+                return await self._give(self._spares.popleft(), order)
+        return await self._give(self.server.fork(self._job), order)
+
+    async def _give(
+        self, child: socket.socket, order: dict[str, Any]
+    ) -> tuple[socket.socket, dict[str, Any], list[int]]:
+        try:
+            report, handles = await helpers.ask(child, order)
+        except BaseException:
+            child.close()
+            raise
+        if not (self._options.visitor or self._refill):
+            # Not at once: the new session's first command comes first.
+            self._refill = asyncio.get_running_loop().call_later(0.003, self._make_spares)
+        return child, report, handles
+
+    def _make_spares(self) -> None:
+        self._refill = None
+        while len(self._spares) < SPARES:
+            self._spares.append(self.server.fork(self._job))
+
+    def _order(self, plan: Plan, group: Group) -> tuple[View, dict[str, Any]]:
+        workspace = Grant(plan.workspace, plan.workspace if plan.on_host else "/workspace", plan.writable)
+        own = [
+            Grant(plan.home, HOME, True),
+            Grant(plan.tmp, "/tmp", True),
+            Grant(plan.var_tmp, "/var/tmp", True),
+        ]
+        own = [
+            mount for mount in own if all(mount.target != grant.target for grant in (workspace, *plan.grants))
+        ]
+        tools = toolchains([plan.workspace] * plan.on_host + [g.source for g in plan.grants if g.writable])
+        # A guest sees its own cgroups, where runtimes look for their limits.
+        cgroups = {
+            folder: "/sys/fs/cgroup" + (f"/{CONTROLLERS[limits[0]]}" if version == 1 else "")
+            for version, folder, limits in group.hierarchies
+        }
+        kinds = {
+            workspace: "user" if plan.on_host else "own",
+            **dict.fromkeys(own, "own"),
+            **dict.fromkeys(
+                [*_visible(tools.grants, plan), *(Grant(*pair) for pair in cgroups.items())], "system"
+            ),
+            **dict.fromkeys(plan.grants, "user"),
+        }
+        view = View(
+            workspace=workspace.target,
+            home=HOME,
+            roots=["/tmp", "/var/tmp", *(grant.target for grant in plan.grants)],
+            env=tools.env(HOME) | {"TMPDIR": "/tmp"},
+            mounts=[*kinds, *(Grant(folder, folder) for folder in TABLE["system"])],
+            counters={
+                limit: cgroups[os.path.dirname(path)] + f"/{os.path.basename(path)}"
+                for limit, path in group.counters().items()
+            },
+        )
+        guards = view.locate(plan.guards + tools.guards)
+        return view, {
+            "uid": plan.uid,
+            "first_uid": UIDS.start,
+            "mounts": [
+                grant._asdict()
+                | {"kind": kind, "workspace": grant is workspace, "device": os.stat(grant.source).st_dev}
+                for grant, kind in kinds.items()
+            ],
+            "roots": [mount.target for mount in view.mounts],
+            "guards": guards,
+            "guarded": bool(guards) or plan.on_host,
+            "files": _FILES,
+            "shared_memory": plan.policy.limits.memory // 2,
+            "limits": group.order,
+            "hardened": plan.policy.isolation == "os_hardened",
+            "landlock_abi": self._options.landlock_abi or 1 << 16,
+        }
+
+    def _enforced(self, plan: Plan, report: dict[str, Any]) -> dict[str, Any]:
+        abi, limits, gaps = report["landlock"], dict(self.cgroups.mechanisms), []
+        if abi < 9:
+            gaps.append(
+                "a host's Unix socket that lies inside a grant can be reached (Landlock ABI 9 closes it)"
+            )
+        if report["uid"] == 0 and limits["processes"] == "rlimit":
+            limits["processes"] = "none"
+            gaps.append("the process limit does not bind uid 0 without a cgroup")
+        return {
+            "namespaces": True,
+            "landlock": abi if abi >= 2 else 0,
+            "seccomp": True,
+            "ownUid": report["uid"] == plan.uid,
+            "limits": limits,
+            "gaps": gaps,
+        }
+
+
+def _visible(tools: list[Grant], plan: Plan) -> list[Grant]:
+    """The toolchains that still exist, and that no grant of the user's holds already."""
+    granted = [plan.workspace, *(grant.target for grant in plan.grants)]
+    return [tool for tool in tools if not within(tool.target, *granted) and os.path.isdir(tool.source)]
+
+
+class _Cell(Cell):
+    def __init__(
+        self,
+        backend: LinuxBackend,
+        channel: socket.socket,
+        view: View,
+        enforced: dict[str, Any],
+        handles: list[int],
+        group: Group,
+    ) -> None:
+        self.socket, self.view, self.enforced = channel, view, enforced
+        self._backend, self._group = backend, group
+        self._pidfd, *self._namespaces = handles
+
+    async def cover(self, guards: list[Guard]) -> bool:
+        if not self._namespaces:
+            return False
+        with self._backend.server.fork("cover", *self._namespaces) as helper:
+            order = {
+                "guards": self.view.locate(guards),
+                "roots": [mount.target for mount in self.view.mounts],
+            }
+            await helpers.ask(helper, order)
+        return True
+
+    def usage(self) -> dict[str, int]:
+        return self._group.usage()
+
+    async def end(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        # PID 1 is the last of its namespace to go.
+        await helpers.readable(self._pidfd)
+        while self._namespaces:
+            os.close(self._namespaces.pop())
+        os.close(self._pidfd)
+        await self._backend.cgroups.remove(self._group)

@@ -1,0 +1,176 @@
+"""The process operations."""
+
+import signal
+import time
+
+from sandboxd.errors import BadRequest
+from sandboxd.guest import frames, launch, loop
+from sandboxd.guest.link import Call, Request
+from sandboxd.guest.loop import Callback
+from sandboxd.guest.output import Capture, Log
+from sandboxd.guest.pipes import nothing
+from sandboxd.guest.processes import Deliver, Process, Processes
+
+MAX_LOG = 4 << 20
+_END_OF_INPUT = b"\x04"
+
+
+class Commands:
+    """Each public method serves the operation of its name."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+
+    def exec(self, call: Call, request: Request) -> None:
+        limit, live = request["output"], request["stream"] and not request["buffer"]
+        captures = {} if live else {frames.DATA: Capture(limit), frames.STDERR: Capture(limit)}
+        deliver: Deliver = call.output if live else lambda kind, data: captures[kind].write(data)
+        process = self._start(call, request, deliver, request["has_input"] or request["stdin_open"])
+
+        def finish() -> None:
+            for kind, capture in captures.items():
+                for chunk in capture.chunks():
+                    call.send(kind, chunk)
+            call.end(process.state() | {"truncated": any(c.truncated for c in captures.values())})
+
+        def leave() -> None:
+            process.watchers.clear()
+            # A child that outlives the command may go on printing; a closed pipe would kill it.
+            for source in process.sources:
+                source.deliver = nothing
+                source.resume()
+            if process.result is None:
+                self._processes.kill(process.mark.__eq__)
+
+        process.watchers.append(finish)
+        call.on_close = leave
+        if process.stdin:
+            call.feed(process.stdin)
+            call.on_eof = nothing if request["stdin_open"] else process.stdin.finish
+        if request["stream"]:
+            call.sources = process.sources
+            call.event(id=process.id)
+
+    def spawn(self, call: Call, request: Request) -> None:
+        log = Log(min(request["output"], MAX_LOG))
+
+        def keep(kind: int, data: memoryview) -> None:
+            log.write(kind, data)
+            process.notify()
+
+        def add_input(data: bytes) -> None:
+            assert process.stdin
+            process.stdin.write(data)
+            call.consumed(len(data))
+
+        def started() -> None:
+            if request["has_input"] and not process.is_terminal:
+                _end_input(process)
+            call.end({"id": process.id})
+
+        process = self._start(call, request, keep, with_stdin=True)
+        process.log = log
+        call.on_data, call.on_eof = add_input, started
+        if not request["has_input"]:
+            started()
+
+    def attach(self, call: Call, request: Request) -> None:
+        process = self._processes.find(request["id"])
+        if (log := process.log) is None:
+            raise BadRequest(f"{process.id} was started by exec, so its output goes only to that call")
+        offset, end_at_start = min(request["offset"], log.end), log.end
+
+        def send() -> None:
+            nonlocal offset
+            while offset < log.end and call.credit > 0:
+                start, kind, data = log.read(offset)
+                if start > offset:
+                    call.event(skipped=start - offset)
+                call.output(kind, data)
+                offset = start + len(data)
+            if (offset >= log.end and process.result) or (offset >= end_at_start and not request["follow"]):
+                call.end(process.state() | {"offset": offset})
+
+        call.event(id=process.id, offset=offset)
+        call.on_credit = send
+        _watch(call, process, send)
+
+    def input(self, call: Call, request: Request) -> None:
+        process = self._processes.find(request["id"])
+        if (stdin := process.stdin) is None or stdin.fd < 0:
+            raise BadRequest(f"the standard input of {process.id} is closed")
+
+        def finish() -> None:
+            stdin.then(lambda: call.end({}))
+            if request["eof"]:
+                _end_input(process)
+
+        call.feed(stdin)
+        call.on_eof = finish
+
+    def resize(self, call: Call, request: Request) -> None:
+        process = self._processes.find(request["id"])
+        if not process.is_terminal or process.sources[0].fd < 0:
+            raise BadRequest(f"{process.id} has no terminal; spawn it with pty")
+        launch.resize(process.sources[0].fd, request["rows"], request["cols"])
+        call.end({})
+
+    def signal(self, call: Call, request: Request) -> None:
+        process = self._processes.find(request["id"])
+        if request["signal"] == "SIGKILL":
+            self._processes.kill(process.mark.__eq__)
+        else:
+            self._processes.signal(process, signal.Signals[request["signal"]])
+        call.end({})
+
+    def wait(self, call: Call, request: Request) -> None:
+        process = self._processes.find(request["id"])
+
+        def answer() -> None:
+            call.end(process.state())
+
+        if (timeout := request.get("timeout_ms")) is not None:
+            loop.after(timeout / 1000, answer)
+        _watch(call, process, lambda: answer() if process.result else None, lambda: loop.cancel(answer))
+
+    def ps(self, call: Call, request: Request) -> None:
+        call.end(
+            [
+                {
+                    "id": process.id,
+                    "command": process.command,
+                    "background": process.log is not None,
+                    "startedUnixMs": int(process.started_unix * 1000),
+                    "durationMs": round((time.monotonic() - process.started) * 1000),
+                    **process.state(),
+                }
+                for process in self._processes.by_id.values()
+            ]
+        )
+
+    def _start(self, call: Call, request: Request, deliver: Deliver, with_stdin: bool) -> Process:
+        call.doing = f"use the cwd {request.get('cwd') or '.'!r}"
+        self._processes.launcher.enter(request.get("cwd"))
+        call.doing = "start the command"
+        return self._processes.start(request, deliver, with_stdin)
+
+
+def _end_input(process: Process) -> None:
+    assert process.stdin
+    if process.is_terminal:
+        process.stdin.write(_END_OF_INPUT)
+    else:
+        process.stdin.finish()
+
+
+def _watch(call: Call, process: Process, watcher: Callback, on_close: Callback = nothing) -> None:
+    """Run a watcher now, and on each change of the process for as long as the call is open."""
+
+    def leave() -> None:
+        if watcher in process.watchers:
+            process.watchers.remove(watcher)
+        on_close()
+
+    process.watchers.append(watcher)
+    call.on_close = leave
+    watcher()

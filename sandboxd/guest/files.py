@@ -1,0 +1,223 @@
+"""The file operations."""
+
+import errno
+import os
+import shutil
+import stat
+from typing import IO, Any
+
+from sandboxd import archives
+from sandboxd.errors import AlreadyExists, BadRequest, NotEmpty, NotText, TooLarge
+from sandboxd.guest import frames, loop, search, workers
+from sandboxd.guest.drafts import Draft, make_parents, open_regular
+from sandboxd.guest.link import Call, Request
+from sandboxd.guest.reach import Reach, to_wire
+from sandboxd.paths import within
+from sandboxd.removal import remove_tree
+
+MAX_EDIT = 128 << 20
+
+
+def _describe(status: os.stat_result) -> dict[str, Any]:
+    modified = status.st_mtime_ns // 1_000_000
+    return {
+        "isFile": stat.S_ISREG(status.st_mode),
+        "isDirectory": stat.S_ISDIR(status.st_mode),
+        "isSymbolicLink": stat.S_ISLNK(status.st_mode),
+        "size": status.st_size,
+        "modifiedUnixMs": modified if modified >= 0 else None,
+        "mode": stat.S_IMODE(status.st_mode),
+    }
+
+
+class Files:
+    """Each public method serves the operation of its name."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
+
+    def read(self, call: Call, request: Request) -> None:
+        fd, status = open_regular(self._reach.resolve(request["path"]))
+        size, wanted = status.st_size, request.get("max_bytes")
+        position = slice(request["offset"], None).indices(size)[0]
+        end = size if wanted is None else min(size, position + wanted)
+
+        def close() -> None:
+            loop.unwatch(fd)
+            os.close(fd)
+
+        def send() -> None:
+            nonlocal position
+            try:
+                data = os.pread(fd, min(end - position, frames.CHUNK), position)
+            except OSError as error:
+                return call.fail(error)
+            position += len(data)
+            call.output(frames.DATA, data)
+            if position == end or not data:
+                return call.end(position == end)
+            return loop.watch(fd, loop.READ, send) if call.credit > 0 else loop.unwatch(fd)
+
+        call.on_close, call.on_credit = close, send
+        call.event(size=size, offset=position, length=end - position)
+        send()
+
+    def write(self, call: Call, request: Request) -> None:
+        if request["path"].endswith("/"):
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        path = self._reach.resolve(request["path"], write=True)
+        draft = Draft(path, request.get("mode"), request.get("append", False))
+
+        def add(data: bytes) -> None:
+            draft.write(data)
+            call.consumed(len(data))
+
+        def commit() -> None:
+            draft.commit()
+            call.end({"size": draft.size})
+
+        call.on_data, call.on_eof, call.on_close = add, commit, draft.close
+
+    def edit(self, call: Call, request: Request) -> None:
+        name, old = request["path"], request["old_text"]
+        path = self._reach.resolve(name, write=True)
+        fd, status = open_regular(path)
+        with open(fd, "rb") as file:
+            if status.st_size > MAX_EDIT:
+                raise TooLarge(f"{name!r} is over 128 MiB; edit it with a command")
+            try:
+                text = file.read().decode()
+            except UnicodeDecodeError:
+                raise NotText(f"{name!r} is not UTF-8 text, so it cannot be edited") from None
+        count = text.count(old)
+        if count == 0:
+            crlf = "; the file's lines end in CRLF" if old.replace("\n", "\r\n") in text else ""
+            raise BadRequest(f"oldText has 0 matches in {name!r}{crlf}; copy it exactly", count=0)
+        if count > 1 and not request["replace_all"]:
+            raise BadRequest(
+                f"oldText has {count} matches in {name!r}; add context, or set replaceAll", count=count
+            )
+        draft = Draft(path)
+        call.on_close = draft.close
+        draft.write(text.replace(old, request["new_text"]).encode())
+        draft.commit()
+        call.end({"count": count})
+
+    def stat(self, call: Call, request: Request) -> None:
+        path = self._reach.resolve(request["path"], follow=request["follow"], content=False)
+        call.end(_describe(os.lstat(path)))
+
+    def exists(self, call: Call, request: Request) -> None:
+        try:
+            os.lstat(self._reach.resolve(request["path"], content=False))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+            return call.end(False)
+        return call.end(True)
+
+    def readdir(self, call: Call, request: Request) -> None:
+        path = self._reach.resolve(request["path"])
+        if not request["detail"]:
+            return call.end(sorted(map(to_wire, os.listdir(path))))
+        entries = []
+        for entry in list(os.scandir(path)):
+            try:
+                entries.append({"name": to_wire(entry.name), **_describe(entry.stat(follow_symlinks=False))})
+            except FileNotFoundError:  # removed since it was listed
+                continue
+        return call.end(sorted(entries, key=lambda entry: entry["name"]))
+
+    def mkdir(self, call: Call, request: Request) -> None:
+        os.makedirs(self._reach.resolve(request["path"], write=True), exist_ok=True)
+        call.end({})
+
+    def rm(self, call: Call, request: Request) -> None:
+        path = self._reach.removable(request["path"])
+        try:
+            (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY and request["recursive"]:
+                return workers.run(call, lambda *_: remove_tree(path) or {})  # type: ignore[func-returns-value]
+            if error.errno == errno.ENOTEMPTY:
+                raise NotEmpty(
+                    f"{request['path']!r} is not empty; set recursive", errno="ENOTEMPTY"
+                ) from None
+            if not (error.errno == errno.ENOENT and request["force"]):
+                raise
+        return call.end({})
+
+    def move(self, call: Call, request: Request) -> None:
+        source = self._reach.removable(request["path"])
+        target = self._reach.resolve(request["to"], follow=False, write=True)
+        os.lstat(source)
+        if os.path.lexists(target) and not request["overwrite"]:
+            raise AlreadyExists(f"{request['to']!r} exists; set overwrite to replace it", errno="EEXIST")
+        make_parents(target)
+        try:
+            os.rename(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return workers.run(call, lambda *_: _move_across(source, target))
+        return call.end({})
+
+    def glob(self, call: Call, request: Request) -> None:
+        start = self._reach.resolve(request["path"])
+        workers.run(call, lambda *_: search.glob(self._reach, start, request))
+
+    def grep(self, call: Call, request: Request) -> None:
+        start = self._reach.resolve(request["path"])
+        workers.run(call, lambda *_: search.grep(self._reach, start, request))
+
+    def pack(self, call: Call, request: Request) -> None:
+        folder, hidden = self._reach.resolve(request["path"]), self._reach.hidden
+        os.scandir(folder).close()
+
+        def job(_: IO[bytes], sink: IO[bytes]) -> bool:
+            archives.pack(folder, sink, skip=lambda path: within(path, *hidden))
+            return True
+
+        workers.run(call, job)
+
+    def unpack(self, call: Call, request: Request) -> None:
+        folder = self._reach.resolve(request["path"], write=True)
+
+        def write(path: str, content: IO[bytes], mode: int) -> None:
+            self._reach.resolve(path, follow=False, write=True)
+            # A member replaces a link or a read-only file, as it does with tar.
+            if os.path.islink(path) or (os.path.exists(path) and not os.access(path, os.W_OK)):
+                os.unlink(path)
+            draft = Draft(path, mode)
+            try:
+                while data := content.read(frames.CHUNK):
+                    draft.write(data)
+                draft.commit()
+            finally:
+                draft.close()
+
+        def job(source: IO[bytes], _: IO[bytes]) -> dict[str, Any]:
+            archives.unpack(source, folder, write)
+            return {}
+
+        workers.run(call, job)
+
+
+def _move_across(source: str, target: str) -> dict[str, Any]:
+    """Move between mounts: the copy is whole before it takes the name, and only then does the source go."""
+    folder = os.path.isdir(source) and not os.path.islink(source)
+    if not os.access(os.path.dirname(source), os.W_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    spare = f"{os.path.dirname(target)}/.sandboxd-{os.urandom(8).hex()}"
+    remove = remove_tree if folder else os.unlink
+    try:
+        if folder:
+            shutil.copytree(source, spare, symlinks=True)
+        else:
+            shutil.copy2(source, spare, follow_symlinks=False)
+        os.rename(spare, target)
+    finally:
+        if os.path.lexists(spare):
+            remove(spare)
+    remove(source)
+    return {}

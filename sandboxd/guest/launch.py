@@ -1,0 +1,119 @@
+"""Starting one command, on pipes or on a terminal of its own."""
+
+import errno
+import fcntl
+import os
+import signal
+import struct
+import termios
+from typing import NamedTuple
+
+from sandboxd.errors import TooLarge
+from sandboxd.guest.link import Request
+from sandboxd.guest.reach import Reach
+
+# Python ignores these two, and an ignored signal stays ignored across exec.
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ)
+# Linux takes at most 128 KiB in one argument.
+_MAX_ARGUMENT = 120 << 10
+
+
+class Child(NamedTuple):
+    pid: int
+    stdin: int | None
+    stdout: int
+    stderr: int | None
+
+
+def resize(terminal: int, rows: int, cols: int) -> None:
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
+
+
+class Launcher:
+    def __init__(self, reach: Reach, env: dict[str, str]) -> None:
+        self._reach = reach
+        self._shell = _find("bash", f"/bin:/usr/bin:{env['PATH']}") or "/bin/sh"
+        self._env = {"SHELL": self._shell, **env}
+        self._null = os.open(os.devnull, os.O_RDONLY | os.O_CLOEXEC)
+
+    def enter(self, cwd: str | None) -> None:
+        """posix_spawn has no chdir before Python 3.13, and the guest has only one thread."""
+        os.chdir(self._reach.absolute(cwd) if cwd else self._reach.workspace)
+
+    def start(self, request: Request, with_stdin: bool) -> Child:
+        env = self._env | request["env"] if request.get("env") else self._env
+        argv = request.get("argv") or self._shell_words(request["command"])
+        try:
+            if size := request.get("pty"):
+                return self._on_terminal(argv, {"TERM": "xterm-256color", **env}, size)
+            return self._on_pipes(argv, env, with_stdin)
+        except OSError as error:
+            if error.errno != errno.E2BIG:
+                raise
+            raise TooLarge(
+                "the command and its environment are too long for the kernel (128 KiB a word, about 2 MiB "
+                "in all); pass the data as stdin or in a file"
+            ) from None
+
+    def _shell_words(self, command: str) -> list[str]:
+        if len(command) * 4 <= _MAX_ARGUMENT or len(text := command.encode()) <= _MAX_ARGUMENT:
+            return [self._shell, "-c", "--", command]
+        parts = [os.fsdecode(text[at : at + _MAX_ARGUMENT]) for at in range(0, len(text), _MAX_ARGUMENT)]
+        joined = "".join(f"${{{number + 1}}}" for number in range(len(parts)))
+        return [self._shell, "-c", f'eval "set --;{joined}"', self._shell, *parts]
+
+    def _through_shell(self, argv: list[str]) -> list[str]:
+        """The shell explains a program that cannot be run, with exit code 126 or 127."""
+        return [self._shell, "-c", 'exec "$@"', "sandbox", *argv]
+
+    def _on_pipes(self, argv: list[str], env: dict[str, str], with_stdin: bool) -> Child:
+        # The guest makes the pipes, because /dev/stdout opens only for a pipe's owner.
+        (stdout, out), (stderr, err) = os.pipe(), os.pipe()
+        source, stdin = os.pipe() if with_stdin else (self._null, None)
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((source, out, err))]
+
+        def spawn(program: str, words: list[str]) -> int:
+            return os.posix_spawn(program, words, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED)
+
+        try:
+            try:
+                pid = spawn(argv[0] if "/" in argv[0] else _find(argv[0], env["PATH"]), argv)
+            except (OSError, ValueError):
+                pid = spawn(self._shell, self._through_shell(argv))
+        except BaseException:
+            _close(stdin, stdout, stderr)
+            raise
+        finally:
+            _close(out, err, source if with_stdin else None)
+        return Child(pid, stdin, stdout, stderr)
+
+    def _on_terminal(self, argv: list[str], env: dict[str, str], size: dict[str, int]) -> Child:
+        # Many builds of Python cannot ask posix_spawn for a new session, so this rare case forks.
+        master, slave = os.openpty()
+        try:
+            resize(master, size["rows"], size["cols"])
+            if (pid := os.fork()) == 0:
+                try:
+                    os.login_tty(slave)
+                    for number in _IGNORED:
+                        signal.signal(number, signal.SIG_DFL)
+                    os.execve(self._shell, self._through_shell(argv), env)
+                finally:
+                    os._exit(126)
+        except OSError:
+            os.close(master)
+            raise
+        finally:
+            os.close(slave)
+        return Child(pid, os.dup(master), master, None)
+
+
+def _find(program: str, path: str) -> str:
+    candidates = (f"{folder or '.'}/{program}" for folder in path.split(":"))
+    return next((candidate for candidate in candidates if os.access(candidate, os.X_OK)), "")
+
+
+def _close(*fds: int | None) -> None:
+    for fd in fds:
+        if fd is not None:
+            os.close(fd)

@@ -1,0 +1,106 @@
+"""The guest's life: take its settings from the daemon, then serve calls until the channel closes."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import zlib  # noqa: F401  (tarfile imports it late)
+from collections.abc import Callable
+from encodings import ascii, utf_8_sig  # noqa: F401  (codecs are imported late too)
+
+from sandboxd.guest.commands import Commands
+from sandboxd.guest.files import Files
+from sandboxd.guest.launch import Launcher
+from sandboxd.guest.link import Call, Link, Request
+from sandboxd.guest.processes import Processes
+from sandboxd.guest.reach import Reach
+from sandboxd.guest.relay import Relay
+from sandboxd.guest.trees import owner_of
+
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+_DESCRIPTORS = 65536
+_LOCAL = "localhost,127.0.0.1,::1"
+
+
+def serve(incoming: int, outgoing: int, proxy: socket.socket | None = None) -> None:
+    """Be the guest on a channel. A backend may bring the proxy's listener; else it is on loopback."""
+    # Commands inherit an ignored signal, and PID 1 is immune only to those that it does not handle.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) != signal.SIG_DFL:
+            with contextlib.suppress(OSError):
+                signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.umask(0o022)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError):  # macOS has a lower bound than the one it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard % (1 << 64), _DESCRIPTORS), hard))
+    _Guest(incoming, outgoing, proxy).run()
+
+
+class _Guest:
+    """Serves the daemon's own calls, and hands the rest to `Files` and `Commands`."""
+
+    def __init__(self, incoming: int, outgoing: int, proxy: socket.socket | None) -> None:
+        self._link = Link(incoming, outgoing, self._serve)
+        self._listener = proxy or _listen_on_loopback()
+        self._operations: dict[str, Callable[[Call, Request], None]] = {"configure": self._configure}
+        self._stop_all: Callable[[], None] = lambda: None
+
+    def run(self) -> None:
+        try:
+            self._link.run()
+        finally:
+            self._stop_all()
+
+    def _serve(self, call: Call, request: Request) -> None:
+        call.doing = f"{request['op']} {request['path']!r}" if "path" in request else request["op"]
+        self._operations[request["op"]](call, request)
+
+    def _configure(self, call: Call, request: Request) -> None:
+        self._reach = Reach(request["workspace"], request["roots"])
+        env = _proxy_variables(self._listener.getsockname()[1], request) | request["env"]
+        # The home is the sandbox's own, so whatever is there already, or in the way, stays.
+        with contextlib.suppress(OSError), open(f"{request['home']}/.gitconfig", "xb") as file:
+            file.write(request["gitconfig"].encode())
+        self._processes = Processes(Launcher(self._reach, env), request["counters"])
+        if os.getpid() != 1:  # when PID 1 exits, the kernel does it
+            self._stop_all = lambda: self._processes.kill(lambda mark: True)
+        Relay(self._link, self._listener)
+        self._operations = {"guard": self._guard, "kill": self._kill, "activity": self._activity}
+        for server in (Files(self._reach), Commands(self._processes)):
+            self._operations |= {name: getattr(server, name) for name in vars(type(server)) if name[0] != "_"}
+        self._guard(call, request)
+
+    def _guard(self, call: Call, request: Request) -> None:
+        self._reach.hidden, self._reach.protected = request["hidden"], request["protected"]
+        call.end({})
+
+    def _kill(self, call: Call, request: Request) -> None:
+        """Kill what the named owners started, or everything."""
+        owners = request.get("owners")
+        self._processes.kill(lambda mark: owners is None or owner_of(mark) in owners, request.get("limit"))
+        call.end({})
+
+    def _activity(self, call: Call, request: Request) -> None:
+        alive = self._processes.reap()
+        call.end({"alive": alive, "written": self._processes.marks.written() if alive else [0, 0]})
+
+
+def _listen_on_loopback() -> socket.socket:
+    listener = socket.socket()
+    listener.bind(("127.0.0.1", 0))
+    listener.listen(512)
+    return listener
+
+
+def _proxy_variables(port: int, request: Request) -> dict[str, str]:
+    password = request["proxy_password"]
+    url = f"http://{f'sandbox:{password}@' if password else ''}127.0.0.1:{port}"
+    variables = dict.fromkeys(_PROXY_VARIABLES, url) | {"NO_PROXY": _LOCAL, "no_proxy": _LOCAL}
+    if request["online"]:  # each of these makes its runtime print a line, so they wait until they are of use
+        options = (
+            f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}" for scheme in ("http", "https")
+        )
+        variables |= {"JAVA_TOOL_OPTIONS": " ".join(options), "NODE_USE_ENV_PROXY": "1"}
+    return variables

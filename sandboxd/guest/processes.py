@@ -1,0 +1,172 @@
+"""The table of running commands: starting, reaping and killing them, and which limit ended one."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sandboxd.errors import Busy, NotFound
+from sandboxd.guest import frames, loop
+from sandboxd.guest.launch import Child, Launcher
+from sandboxd.guest.link import Request
+from sandboxd.guest.loop import Callback
+from sandboxd.guest.output import Log
+from sandboxd.guest.pipes import Sink, Source
+from sandboxd.guest.trees import Marks
+
+Deliver = Callable[[int, memoryview], None]
+MAX_EXITED, MAX_EXITED_LOGS = 1024, 64 << 20
+# Too short to have run into a limit and still succeeded, so the counters are not read.
+_BRIEF = 0.01
+_COUNTER = re.compile(rb"^(?:oom_kill|max) (\d+)", re.MULTILINE)
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+
+
+class Process:
+    def __init__(
+        self, child: Child, mark: int, request: Request, deliver: Deliver, hits: dict[str, int]
+    ) -> None:
+        self.id = f"p-{mark >> 44:x}-{mark & 0xFFFFFFF}"
+        self.pid, self.mark, self.hits_before = child.pid, mark, hits
+        self.command = (request.get("command") or " ".join(request.get("argv", ())[:64]))[:1000]
+        self.is_terminal = child.stderr is None
+        self.started, self.started_unix = time.monotonic(), time.time()
+        self.stdin = None if child.stdin is None else Sink(child.stdin)
+        outputs = ((frames.DATA, child.stdout), (frames.STDERR, child.stderr))
+        self.sources = [Source(fd, partial(deliver, kind)) for kind, fd in outputs if fd is not None]
+        self.log: Log | None = None
+        self.limit: str | None = None
+        self.result: dict[str, Any] | None = None
+        self.watchers: list[Callback] = []
+        self.on_timeout: Callback | None = None
+
+    def notify(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
+
+    def state(self) -> dict[str, Any]:
+        return self.result or {"running": True, "exitCode": None}
+
+
+class Processes:
+    def __init__(self, launcher: Launcher, counters: dict[str, str]) -> None:
+        self.launcher = launcher
+        self.marks = Marks()
+        self.by_id: dict[str, Process] = {}
+        self._by_pid: dict[int, Process] = {}
+        self._counters = {
+            limit: os.open(path, os.O_RDONLY | os.O_CLOEXEC) for limit, path in counters.items()
+        }
+        self._hits = self._count_hits()
+        self._wakeup, waker = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        os.set_blocking(waker, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        loop.watch(self._wakeup, loop.READ, self._on_signal)
+
+    def start(self, request: Request, deliver: Deliver, with_stdin: bool) -> Process:
+        mark = self.marks.begin(request["owner"])
+        try:
+            child = self.launcher.start(request, with_stdin)
+        except BlockingIOError:
+            self._cull()
+            raise Busy(
+                "the session is at its process limit, so its largest process tree was killed"
+            ) from None
+        process = Process(child, mark, request, deliver, self._hits)
+        self.by_id[process.id] = self._by_pid[process.pid] = process
+        if timeout := request.get("timeout_ms"):
+            process.on_timeout = partial(self.kill, mark.__eq__, "timeout")
+            loop.after(timeout / 1000, process.on_timeout)
+        return process
+
+    def find(self, name: str) -> Process:
+        if name not in self.by_id:
+            raise NotFound(f"no process {name!r} in this session; ps lists them")
+        return self.by_id[name]
+
+    def kill(self, chosen: Callable[[int], bool], limit: str | None = None) -> None:
+        """Kill the whole tree of each command whose mark is chosen."""
+        for process in self._by_pid.values():
+            if chosen(process.mark):
+                process.limit = process.limit or limit
+                self.signal(process, signal.SIGKILL)
+        self.marks.kill(chosen)
+
+    def signal(self, process: Process, number: int) -> None:
+        if process.result is None:  # until it is reaped, its number cannot be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                # A command can leave its group, and one on a terminal makes its own only after the fork.
+                (os.killpg if os.getpgid(process.pid) == process.pid else os.kill)(process.pid, number)
+
+    def reap(self) -> bool:
+        """Collect every child that has exited, orphans too. Returns whether any is left."""
+        exited, alive = [], True
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if process := self._by_pid.pop(child[0], None):
+                    exited.append((process, child[1]))
+        except ChildProcessError:
+            alive = False
+        for process, status in exited:
+            self._finish(process, status, alive)
+        return alive
+
+    def _on_signal(self) -> None:
+        os.read(self._wakeup, 4096)
+        self.reap()
+
+    def _finish(self, process: Process, status: int, others_alive: bool) -> None:
+        code, seconds = os.waitstatus_to_exitcode(status), time.monotonic() - process.started
+        if process.on_timeout:
+            loop.cancel(process.on_timeout)
+        if code or seconds > _BRIEF:
+            self._hits = self._count_hits()
+        if code and not process.limit:
+            process.limit = next((k for k, n in self._hits.items() if n > process.hits_before[k]), None)
+            if process.limit == "processes":
+                self._cull()
+        timed_out = process.limit == "timeout"
+        for source in process.sources:
+            source.drain()
+        if process.stdin:
+            process.stdin.close()
+        process.result = {
+            "running": False,
+            "exitCode": 124 if timed_out else code if code >= 0 else 128 - code,
+            "signal": _SIGNAL_NAMES.get(-code),
+            "timedOut": timed_out,
+            "limit": process.limit,
+            "durationMs": round(seconds * 1000),
+            "othersAlive": others_alive,
+        }
+        process.notify()
+        if process.log is None:
+            del self.by_id[process.id]
+        else:
+            self._forget_oldest()
+
+    def _cull(self) -> None:
+        """Make room for the next command when a storm has used up the process limit."""
+        if (mark := self.marks.largest()) is not None:
+            self.kill(mark.__eq__, "processes")
+
+    def _count_hits(self) -> dict[str, int]:
+        # memory.events has a `max` line before `oom_kill`, so the last one counts.
+        found = {limit: _COUNTER.findall(os.pread(fd, 512, 0)) for limit, fd in self._counters.items()}
+        return {limit: int(counts[-1]) if counts else 0 for limit, counts in found.items()}
+
+    def _forget_oldest(self) -> None:
+        exited = [
+            (name, process.log.size) for name, process in self.by_id.items() if process.result and process.log
+        ]
+        total = sum(size for _, size in exited)
+        while len(exited) > MAX_EXITED or total > MAX_EXITED_LOGS:
+            name, size = exited.pop(0)
+            total -= size
+            del self.by_id[name]

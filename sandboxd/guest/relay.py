@@ -1,0 +1,54 @@
+"""The sandbox's one way out: a loopback listener whose connections go over the channel to the proxy."""
+
+import contextlib
+import os
+import socket
+
+from sandboxd.guest import frames, loop
+from sandboxd.guest.link import Link
+from sandboxd.guest.pipes import Sink, Source
+
+MAX_CONNECTIONS = 256
+
+
+class Relay:
+    def __init__(self, link: Link, listener: socket.socket) -> None:
+        self._link, self._listener = link, listener
+        self._count = 0
+        listener.setblocking(False)
+        self._listen()
+
+    def _listen(self) -> None:
+        loop.watch(self._listener.fileno(), loop.READ, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            return
+        self._count += 1
+        if self._count >= MAX_CONNECTIONS:  # the rest wait in the backlog
+            loop.unwatch(self._listener.fileno())
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        call = self._link.open()
+
+        def shut_down() -> None:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+            connection.close()
+
+        def close() -> None:
+            source.close()
+            sink.finish()
+            self._count -= 1
+            self._listen()
+
+        sink = Sink(os.dup(connection.fileno()), shut_down)
+        source = Source(
+            os.dup(connection.fileno()),
+            lambda data: call.output(frames.DATA, data),
+            lambda: call.send(frames.EOF),
+        )
+        call.feed(sink)
+        call.sources, call.on_eof, call.on_close = [source], sink.finish, close

@@ -1,0 +1,80 @@
+"""Finding a command's descendants, however they detached.
+
+Each command starts with a unique value in RLIMIT_LOCKS, a limit that Linux no longer uses. It survives
+setsid, a double fork and `env -i`. A command can erase it, so its process group is killed too; only
+ending the guest is a guarantee. Without /proc there is just the group.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import resource
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable
+
+_MARKS = sys.platform == "linux"
+_RLIMIT_LOCKS = 10
+_LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
+_WRITTEN_LINES = (re.compile(rb"\nwrite_bytes: (\d+)"), re.compile(rb"wchar: (\d+)"))
+# A mark is 18 bits for the guest, 16 for the token that owns the command and 28 for the command.
+_GUEST_SHIFT, _OWNER_SHIFT = 44, 28
+
+
+class Marks:
+    def __init__(self) -> None:
+        self._guest = 1 << 17 | int.from_bytes(os.urandom(2))
+        self._serial = itertools.count()
+
+    def begin(self, owner: int) -> int:
+        """Mark whatever this process starts next."""
+        mark = self._guest << _GUEST_SHIFT | owner << _OWNER_SHIFT | next(self._serial) % (1 << _OWNER_SHIFT)
+        _set_mark(mark)
+        return mark
+
+    def kill(self, chosen: Callable[[int], bool]) -> None:
+        """Kill every process whose mark is chosen, until no new one appears."""
+        killed: set[int] = set()
+        while found := {pid for pid, mark in self._scan().items() if chosen(mark)} - killed:
+            for pid in found:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            killed |= found
+
+    def largest(self) -> int | None:
+        """The mark with the most processes."""
+        return next((mark for mark, _ in Counter(self._scan().values()).most_common(1)), None)
+
+    def written(self) -> list[int]:
+        """Bytes that the living processes and their reaped children wrote: to a disk, and to anything."""
+        pids = self._scan()
+        return [sum(_number(f"/proc/{pid}/io", line) for pid in pids) for line in _WRITTEN_LINES]
+
+    def _scan(self) -> dict[int, int]:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if _MARKS else set()
+        marks = {pid: _number(f"/proc/{pid}/limits", _LOCKS_LINE) for pid in pids - {os.getpid()}}
+        return {pid: mark for pid, mark in marks.items() if mark >> _GUEST_SHIFT == self._guest}
+
+
+def owner_of(mark: int) -> int:
+    return mark >> _OWNER_SHIFT & 0xFFFF
+
+
+def unmark() -> None:
+    _set_mark(resource.RLIM_INFINITY)
+
+
+def _set_mark(mark: int) -> None:
+    if _MARKS:
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+
+
+def _number(path: str, line: re.Pattern[bytes]) -> int:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            found = line.search(file.read(4096))
+    except OSError:  # the process has gone, or is not ours
+        return 0
+    return int(found[1]) if found else 0

@@ -1,0 +1,70 @@
+"""Work whose time depends on the workspace runs in a forked child, so that it stalls no other call."""
+
+import contextlib
+import json
+import os
+import signal
+from collections.abc import Callable
+from typing import IO, Any
+
+from sandboxd.errors import GuestLost
+from sandboxd.guest import frames, trees
+from sandboxd.guest.link import Call, failure
+from sandboxd.guest.pipes import Sink, Source
+
+Job = Callable[[IO[bytes], IO[bytes]], Any]
+
+
+def run(call: Call, job: Job) -> None:
+    """Serve a call with `job(its input, its output)`, and end it with the job's value."""
+    (stdin, feed), (drain, stdout), (collect, report) = os.pipe(), os.pipe(), os.pipe()
+    try:
+        trees.unmark()
+        if (pid := os.fork()) == 0:
+            _work(job, call.doing, stdin, stdout, report)
+    except OSError:
+        for fd in (feed, drain, collect):
+            os.close(fd)
+        raise
+    finally:
+        for fd in (stdin, stdout, report):
+            os.close(fd)
+
+    outcome = bytearray()
+
+    def finish() -> None:
+        output.drain()
+        if outcome.endswith(b"\n"):
+            call.end_with(bytes(outcome))
+        else:
+            call.fail(GuestLost(f"cannot {call.doing}: its worker was killed, maybe for lack of memory"))
+
+    def stop() -> None:
+        if result.fd >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for end in (sink, output, result):
+            end.close()
+
+    sink = Sink(feed)
+    output = Source(drain, lambda data: call.output(frames.DATA, data))
+    result = Source(collect, outcome.extend, finish)
+    call.feed(sink)
+    call.sources, call.on_eof, call.on_close = [output], sink.finish, stop
+
+
+def _work(job: Job, doing: str, stdin: int, stdout: int, report: int) -> None:
+    try:
+        signal.set_wakeup_fd(-1)
+        for number, fd in enumerate((stdin, stdout, report)):
+            os.dup2(fd, number)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        try:
+            with open(0, "rb") as source, open(1, "wb") as sink:
+                outcome = json.dumps({"value": job(source, sink)}).encode()
+        except Exception as error:
+            outcome = failure(error, doing)
+        with open(2, "wb", closefd=False) as file:
+            file.write(outcome + b"\n")
+    finally:
+        os._exit(0)
