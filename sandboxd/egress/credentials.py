@@ -1,0 +1,39 @@
+"""Secrets that the proxy adds to requests, so that a sandbox can use them and never see them."""
+
+import os
+from pathlib import Path
+
+from sandboxd.egress.outbound import basic
+from sandboxd.egress.vetting import Destination
+from sandboxd.errors import BadRequest
+from sandboxd.policy.model import Credential
+
+
+def bound_to(credentials: list[Credential], to: Destination) -> tuple[Destination, list[Credential]]:
+    """The credentials for a plain-HTTP request, and where it then goes over TLS: port 80 stands for 443."""
+    secure = to._replace(port=443) if to.port == 80 else to
+    found = [credential for credential in credentials if Destination.parse(credential.host, 443) == secure]
+    return secure if found else to, found
+
+
+def secret_of(credential: Credential) -> str:
+    """Read for each request, so that a rotated file takes effect at once."""
+    source = credential.file or f"${credential.env}"
+    try:
+        text = (
+            Path(credential.file).read_text("utf-8-sig")
+            if credential.file
+            else os.environ[credential.env or ""]
+        )
+    except (OSError, KeyError, UnicodeError):
+        raise BadRequest(f"the credential for {credential.host}: cannot read {source}") from None
+    secret = text.strip()
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise BadRequest(f"the credential for {credential.host}: {source} must hold one line of ASCII text")
+    return secret
+
+
+def header_of(credential: Credential) -> tuple[bytes, bytes]:
+    secret = secret_of(credential)
+    value = credential.prefix + secret if credential.user is None else basic(f"{credential.user}:{secret}")
+    return credential.header.encode(), value.encode()

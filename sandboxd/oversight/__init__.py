@@ -1,0 +1,1 @@
+"""Watching over what the ceiling allows: rules, approvals and the audit chain."""

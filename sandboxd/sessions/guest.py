@@ -1,0 +1,223 @@
+"""The daemon's handle on one live guest: its cell, its channel, its proxy and its warden."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any
+
+from sandboxd.backends.base import USER, Cell, Guard, Plan
+from sandboxd.backends.channel import Channel, Stream, parse_outcome
+from sandboxd.errors import Busy, Denied, GuestLost, SandboxError
+from sandboxd.guest import frames
+from sandboxd.oversight.acts import Act
+from sandboxd.policy import Policy
+from sandboxd.sessions.grants import Watch
+from sandboxd.sessions.warden import Warden
+
+if TYPE_CHECKING:
+    from sandboxd.egress.proxy import Proxy
+    from sandboxd.egress.vetting import Destination
+
+Oversee = Callable[[Act, Callable[[], None]], AbstractAsyncContextManager[None]]
+ANSWER_SECONDS = 60
+MAX_DENIALS = 20
+_MAX_OWNERS = 1 << 16
+log = logging.getLogger("sandboxd")
+
+
+class Guest:
+    def __init__(
+        self, cell: Cell, plan: Plan, warden: Warden, survey: Callable[[], Warden], oversee: Oversee
+    ) -> None:
+        self.cell, self.plan, self.policy = cell, plan, plan.policy
+        self.calls: dict[Stream, Act] = {}
+        self.last_used = time.monotonic()
+        # Whether a process may be running, and whether the sandbox may have acted since the warden looked.
+        self.has_processes = self.suspect = False
+        self.commands_started = 0
+        self.ending: asyncio.Task[None] | None = None
+        self._warden, self._survey, self._oversee = warden, survey, oversee
+        self._guarding = asyncio.Lock()
+        self._denials: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_DENIALS * 5)
+        self._unreported: list[dict[str, Any]] = []
+        self._owners: dict[tuple[str, ...], int] = {}
+        self._last_command: Act | None = None
+        self._proxy: Proxy | None = None
+        self.channel = Channel(self._on_connection, self._on_lost)
+
+    async def connect(self, gitconfig: str) -> None:
+        view, policy = self.cell.view, self.policy
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self.channel, self.cell.socket)
+        self._warden.keep_only(lambda guard: bool(view.locate([guard])))
+        env = {
+            "HOME": view.home,
+            "USER": USER,
+            "LOGNAME": USER,
+            "LANG": "C.UTF-8",
+            "WORKSPACE": view.workspace,
+        }
+        passed = {name: os.environ[name] for name in policy.env.passed if name in os.environ}
+        await self.ask(
+            "configure",
+            workspace=view.workspace,
+            home=view.home,
+            roots=[view.home, *view.roots],
+            env=env | view.env | passed | policy.env.set,
+            counters=view.counters,
+            proxy_password=view.proxy_password,
+            online=bool(policy.network.allow),
+            gitconfig=gitconfig,
+            **self._guarded(self._warden.watch),
+        )
+
+    def open(self, request: dict[str, Any], seconds: float | None, **more: Any) -> Stream:
+        """Start a call. A guest that has not finished it in time is taken for dead."""
+        stream = self.channel.open(request, **more)
+        if seconds is not None:
+            stream.deadline = self.channel.loop.call_later(seconds, self._on_overdue)
+        return stream
+
+    async def ask(self, op: str, **arguments: Any) -> Any:
+        """One of the daemon's own calls."""
+        with contextlib.closing(self.open({"op": op, **arguments}, ANSWER_SECONDS)) as stream:
+            kind, payload = await stream.receive()
+        return parse_outcome(payload) if kind == frames.END else None
+
+    async def activity(self) -> tuple[int, int]:
+        """Learn whether any process is left, and how much they have written: to a disk, and to anything."""
+        started = self.commands_started
+        try:
+            answer = await self.ask("activity")
+            self.has_processes = bool(answer["alive"]) or started != self.commands_started
+            return int(answer["written"][0]), int(answer["written"][1])
+        except (SandboxError, TypeError, ValueError, LookupError):
+            return 0, 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.calls or self.has_processes)
+
+    def owner_for(self, act: Act) -> int:
+        """Note that a command starts. Its processes carry this number, so revoking its token can end them."""
+        lineage = act.caller.lineage
+        if lineage not in self._owners and len(self._owners) == _MAX_OWNERS:
+            self.end(GuestLost("the guest was restarted"))
+            raise Busy("too many tokens have used this guest, so it was restarted")
+        self.has_processes, self._last_command = True, act
+        self.commands_started += 1
+        return self._owners.setdefault(lineage, len(self._owners))
+
+    def interrupt(self, chosen: Callable[[Act], bool], error: SandboxError) -> None:
+        for stream, act in list(self.calls.items()):
+            if chosen(act):
+                stream.fail(error)
+
+    async def kill(self, tokens: set[str] | None = None, limit: str | None = None) -> None:
+        """Kill what these tokens and their descendants started, or everything."""
+        owners = tokens and [owner for lineage, owner in self._owners.items() if tokens.intersection(lineage)]
+        if tokens is not None and not owners:
+            return
+        if owners and len(owners) == len(self._owners) and not self.calls:
+            # A command can shed its mark. With no one else's processes here, the sure way costs nothing.
+            await asyncio.shield(self.end(GuestLost("the guest was ended, because a token was revoked")))
+            return
+        with contextlib.suppress(SandboxError):
+            await self.ask("kill", owners=owners, limit=limit)
+
+    def restrict(self, policy: Policy) -> None:
+        """Take a policy that differs only in its hosts."""
+        self.policy = policy
+        if self._proxy:
+            self._proxy.restrict(policy.network)
+
+    def denials_since(self, moment: float) -> list[dict[str, Any]]:
+        found = {denial["message"]: denial for at, denial in self._denials if at >= moment}
+        reports, self._unreported = self._unreported, []
+        return [*reports, *found.values()][:MAX_DENIALS]
+
+    def is_stale(self) -> bool:
+        return bool(self._warden.changed())
+
+    def undo_changes(self) -> None:
+        """Set aside what the sandbox did to guarded paths, if it could have done anything."""
+        if self.suspect and (changed := self._warden.changed()):
+            self._unreported += self._warden.undo(changed)
+        self.suspect = self.suspect and not self.is_idle
+
+    async def guard_anew(self) -> None:
+        """Guard what the host has changed. Where a live guest cannot, this one ends."""
+        async with self._guarding:
+            try:
+                self.undo_changes()
+                if self.ending or not self._warden.changed():
+                    return
+                warden = self._survey()
+                warden.keep_only(lambda guard: bool(self.cell.view.locate([guard])))
+                if await self.cell.cover(warden.watch.guards):
+                    await self.ask("guard", **self._guarded(warden.watch))
+                    self._warden = warden
+                    return
+            except (SandboxError, OSError) as error:
+                log.warning("cannot guard the workspace of %s anew: %s", self.plan.session, error)
+            await asyncio.shield(
+                self.end(GuestLost("the guest was restarted, because the host changed a guarded file"))
+            )
+
+    def end(self, error: SandboxError) -> "asyncio.Task[None]":
+        self.channel.close(error)
+        assert self.ending
+        return self.ending
+
+    def _on_lost(self) -> None:
+        self.ending = asyncio.create_task(self._clear_up())
+
+    def _on_overdue(self) -> None:
+        self.end(GuestLost("the session's guest stopped answering, so it was ended; its files are kept"))
+
+    async def _clear_up(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+        await self.cell.end()
+        try:
+            self.undo_changes()
+        except OSError as error:
+            log.error(
+                "a guarded path of %s was changed, and cannot be set aside: %s", self.plan.session, error
+            )
+        for report in self._unreported:
+            log.warning("%a", report["message"])
+
+    def _guarded(self, watch: Watch) -> dict[str, list[str]]:
+        inside: list[Guard] = self.cell.view.locate(watch.guards)
+        return {
+            "hidden": [guard.path for guard in inside if guard.hidden],
+            "protected": [guard.path for guard in inside if not guard.hidden],
+        }
+
+    def _on_connection(self, stream: Stream) -> None:
+        if self._proxy is None:
+            from sandboxd.egress.proxy import (
+                Proxy,  # most embedded runs never need it, and it is slow to load
+            )
+
+            self._proxy = Proxy(self.policy.network, self._egress, self.cell.view.proxy_password)
+        self._proxy.serve(stream)
+
+    @contextlib.asynccontextmanager
+    async def _egress(self, to: "Destination", check: Callable[[], None]) -> AsyncIterator[None]:
+        """A connection counts as an act of whoever ran the latest command."""
+        if (command := self._last_command) is None:
+            raise Denied("no command has run")
+        facts = {"host": str(to.host), "port": to.port}
+        try:
+            act = Act("egress", command.caller, self.policy, command.session, command.workspace, facts=facts)
+            async with self._oversee(act, check):
+                yield
+        except Denied as error:
+            self._denials.append((time.monotonic(), {"kind": "network", **facts, "message": error.message}))
+            raise

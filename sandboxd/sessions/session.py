@@ -1,0 +1,195 @@
+"""One session: its policy, and the guests that serve its callers."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from sandboxd.backends.base import Backend, Grant, Plan
+from sandboxd.errors import Busy, ExceedsCeiling, GuestLost, SandboxError, SessionGone, Unavailable
+from sandboxd.policy import Policy, intersect, narrow
+from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.sessions import git
+from sandboxd.sessions.grants import Ceiling
+from sandboxd.sessions.guest import Guest, Oversee
+from sandboxd.sessions.scope import MAIN, Key, Scope, confinement
+from sandboxd.sessions.settings import Settings
+from sandboxd.sessions.store import Record, Store
+from sandboxd.sessions.warden import Warden
+
+MAX_GUESTS = 8
+_MAX_SCOPES = 64
+
+
+@dataclass
+class Host:
+    """What all sessions of a node share."""
+
+    settings: Settings
+    store: Store
+    backend: Backend
+    ceiling: Ceiling
+    oversee: Oversee
+
+
+class Session:
+    def __init__(self, host: Host, record: Record) -> None:
+        self.record, self.id, self._host = record, record.id, host
+        self.is_local = (record.subject, record.name) == (DEFAULT, DEFAULT)
+        self.on_host = bool(self.is_local and host.settings.workspace)
+        self.folder = (self.on_host and host.settings.workspace) or host.store.workspace(self.id)
+        self.policy = intersect(host.ceiling.policy, Policy.parse(record.policy))
+        self.guests: dict[Key, Guest] = {}
+        self.enforced: dict[str, Any] | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+        self._scopes: dict[tuple[Caller, Policy | None], Scope] = {}
+        self._ending: set[asyncio.Task[None]] = set()
+        self._starting = asyncio.Lock()
+        self._closed: SandboxError | None = None
+
+    @property
+    def workspace(self) -> str:
+        """The workspace's path as the sandbox sees it."""
+        return "/workspace" if self._host.backend.remaps and not self.on_host else self.folder
+
+    def scope(self, caller: Caller, wish: Policy | None = None) -> Scope:
+        key = (caller, wish)
+        if key not in self._scopes:
+            policy = narrow(intersect(self.policy, caller.policy), *filter(None, [wish]))
+            if policy.image != self.policy.image or (policy.image and policy.image not in policy.images):
+                raise ExceedsCeiling(
+                    f"image: this session's is {self.policy.image!r}, for good", field="image"
+                )
+            if len(self._scopes) == _MAX_SCOPES:
+                self._scopes.clear()
+            self._scopes[key] = Scope(policy, self.policy)
+        return self._scopes[key]
+
+    async def guest(self, scope: Scope, key: Key) -> Guest:
+        """A live guest for the scope, with every guarded path guarded as it is now."""
+        self._check(scope)
+        guest = self.guests.get(key)
+        if guest and not guest.ending and guest.is_stale():
+            await guest.guard_anew()
+        if guest is None or guest.ending:
+            async with self._starting:
+                self._check(scope)
+                guest = self.guests.get(key)
+                if guest is None or guest.ending:
+                    await self._make_room()
+                    guest = await self._start(scope, key)
+        self._check(scope)
+        guest.last_used = time.monotonic()
+        return guest
+
+    async def refresh(self) -> None:
+        """Follow a change of the ceiling or the record. Unless only hosts changed, processes end."""
+        before = self.policy
+        self.policy = intersect(self._host.ceiling.policy, Policy.parse(self.record.policy))
+        self._scopes.clear()
+        hosts = Policy.saying({"network.allow": self.policy.network.allow})
+        same = confinement(Policy.saying(before.said | hosts.said)) == confinement(self.policy)
+        async with self._starting:
+            if not same or set(before.ops) != set(self.policy.ops):
+                return await self._end_guests(
+                    GuestLost("the session was narrowed, which ended its processes")
+                )
+            guests, self.guests = self.guests, {}
+            for (name, writable), guest in sorted(guests.items(), key=lambda item: item[0][0] != MAIN):
+                policy = self.policy if name == MAIN else intersect(guest.policy, hosts)
+                guest.restrict(policy)
+                key = (Scope(policy, self.policy).name, writable)
+                if self.guests.setdefault(key, guest) is not guest:
+                    self.retire(guest, GuestLost("the session was narrowed to the hosts of this guest"))
+        return None
+
+    def retire(self, guest: Guest, error: SandboxError) -> None:
+        self.guests = {key: other for key, other in self.guests.items() if other is not guest}
+        self._ending.add(task := guest.end(error))
+        task.add_done_callback(self._ending.discard)
+
+    async def close(self, error: SandboxError) -> None:
+        """End every guest for good. Calls in flight get the error."""
+        self._closed = error
+        if self.expiry:
+            self.expiry.cancel()
+        async with self._starting:
+            await self._end_guests(error)
+
+    def _check(self, scope: Scope) -> None:
+        if self._closed:
+            raise type(self._closed)(self._closed.message)
+        if scope.session_policy is not self.policy:
+            raise Unavailable("the session's policy changed before the call began; send it again")
+
+    async def _end_guests(self, error: SandboxError) -> None:
+        for guest in list(self.guests.values()):
+            self.retire(guest, error)
+        await self._settle()
+
+    async def _settle(self) -> None:
+        if self._ending:
+            await asyncio.wait(self._ending)
+
+    async def _make_room(self) -> None:
+        for guest in list(self.guests.values()):
+            if guest.channel.error:
+                self.retire(guest, guest.channel.error)
+        if len(self.guests) >= MAX_GUESTS:
+            await asyncio.gather(*(guest.activity() for guest in self.guests.values() if guest.has_processes))
+            idle = [guest for guest in self.guests.values() if guest.is_idle]
+            if not idle:
+                raise Busy(
+                    f"the session has {MAX_GUESTS} busy guests, each under another policy; let one finish"
+                )
+            self.retire(
+                min(idle, key=lambda guest: guest.last_used), GuestLost("the guest gave way to another")
+            )
+        # A new warden takes the workspace as it finds it, so a dead guest's must have had its last look.
+        await self._settle()
+
+    async def _start(self, scope: Scope, key: Key) -> Guest:
+        host, policy, (name, writes) = self._host, scope.policy, key
+        writable = writes and policy.filesystem.workspace == "write"
+        home, tmp, var_tmp = host.store.private_folders(self.id, name)
+        grants = host.ceiling.grants(policy, self.folder, writes)
+        if outside := self._layout().outside:
+            grants.append(Grant(outside, outside, writable))
+        changeable = [self.folder] * writable + [grant.source for grant in grants if grant.writable]
+
+        def survey() -> Warden:
+            watch = host.ceiling.watch(policy, self.folder, self._layout(), changeable)
+            return Warden(watch, changeable, host.backend.covers)
+
+        warden = survey()
+        plan = Plan(
+            session=self.id,
+            uid=self.record.uid,
+            policy=policy,
+            session_limits=self.policy.limits,
+            workspace=self.folder,
+            on_host=self.on_host,
+            writable=writable,
+            home=(self.is_local and name == MAIN and host.settings.home) or home,
+            tmp=tmp,
+            var_tmp=var_tmp,
+            grants=grants,
+            guards=warden.watch.guards,
+        )
+        guest = Guest(await host.backend.start(plan), plan, warden, survey, host.oversee)
+        try:
+            await guest.connect(git.gitconfig(*host.settings.git_identity))
+        except BaseException:
+            self.retire(guest, GuestLost("the guest did not start"))
+            raise
+        self.guests[key], self.enforced = guest, guest.cell.enforced
+        return guest
+
+    def _layout(self) -> git.Layout:
+        return git.read_layout(self.folder) if self.on_host else git.Layout()
+
+
+def gone(ref: str) -> SessionGone:
+    return SessionGone(
+        f"no session {ref[:80]!r}: it was destroyed, expired or never existed; create a new one"
+    )
