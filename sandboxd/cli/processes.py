@@ -1,0 +1,75 @@
+"""The commands on a session's background processes."""
+
+from sandboxd import units
+from sandboxd.cli.execute import command_flags, copy_output, options_of
+from sandboxd.cli.program import Arguments, Command, Parser, json_flag, print_json, print_table
+from sandboxd.cli.target import open_session, require_daemon, session_flags
+
+
+def _define_spawn(parser: Parser) -> None:
+    parser.add_argument("text", help="shell text, as one argument")
+    command_flags(parser)
+
+
+def _spawn(arguments: Arguments) -> None:
+    require_daemon(arguments)
+    with open_session(arguments) as session:
+        print(session.spawn(arguments.text, **options_of(arguments)).id)
+
+
+def _define_ps(parser: Parser) -> None:
+    json_flag(parser)
+    session_flags(parser)
+
+
+def _ps(arguments: Arguments) -> None:
+    require_daemon(arguments)
+    with open_session(arguments) as session:
+        processes = session.ps()
+    if arguments.json:
+        return print_json(processes)
+    rows = (
+        [
+            process["id"],
+            "running" if process["running"] else f"exit {process['exitCode']}",
+            units.format_duration(max(process["durationMs"] // 1000, 1) * 1000),
+            process["command"][:100],
+        ]
+        for process in processes
+    )
+    return print_table(rows, ["ID", "STATE", "TIME", "COMMAND"])
+
+
+def _define_logs(parser: Parser) -> None:
+    parser.add_argument("id")
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="go on until it exits, and exit as it does"
+    )
+    session_flags(parser)
+
+
+def _logs(arguments: Arguments) -> int | None:
+    require_daemon(arguments)
+    with open_session(arguments) as session:
+        result = copy_output(session.process(arguments.id).attach(follow=arguments.follow))
+    return result.exit_code if arguments.follow else 0
+
+
+def _define_kill(parser: Parser) -> None:
+    parser.add_argument("id")
+    parser.add_argument("-s", "--signal", default="TERM", help="TERM by default; KILL ends its whole tree")
+    session_flags(parser)
+
+
+def _kill(arguments: Arguments) -> None:
+    require_daemon(arguments)
+    with open_session(arguments) as session:
+        session.process(arguments.id).signal(arguments.signal)
+
+
+COMMANDS = {
+    "spawn": Command(_spawn, _define_spawn),
+    "ps": Command(_ps, _define_ps),
+    "logs": Command(_logs, _define_logs),
+    "kill": Command(_kill, _define_kill),
+}

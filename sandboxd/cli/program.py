@@ -1,0 +1,113 @@
+"""What both programs share: finding a command, parsing its arguments, and printing safely."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, NoReturn
+
+from sandboxd import units
+from sandboxd.errors import SandboxError
+from sandboxd.version import __version__
+
+Arguments = argparse.Namespace
+
+
+class Command(NamedTuple):
+    """An entry of a module's COMMANDS. With `failure` 125, its own failures differ from a command's."""
+
+    run: Callable[[Arguments], int | None]
+    define: Callable[["Parser"], object] = lambda parser: None
+    failure: int = 1
+
+
+class Parser(argparse.ArgumentParser):
+    failure = 2
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(self.failure, f"{self.prog}: {printable(message)} (see --help)\n")
+
+
+class Program(NamedTuple):
+    name: str
+    description: str
+    commands: dict[str, tuple[str, str]]  # for each name: its module in sandboxd.cli, and a line of help
+
+    def command(self, name: str) -> Command:
+        command: Command = import_module(f"sandboxd.cli.{self.commands[name][0]}").COMMANDS[name]
+        return command
+
+    def parser(self, defined: Iterable[str]) -> Parser:
+        """A parser that lists every command, and knows the arguments of those `defined`."""
+        parser = Parser(prog=self.name, description=self.description, allow_abbrev=False)
+        parser.add_argument("--version", action="version", version=f"{self.name} {__version__}")
+        choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+        for name, (_, summary) in self.commands.items():
+            own = choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+            if name in defined:
+                self.command(name).define(own)
+                own.failure = parser.failure = max(self.command(name).failure, Parser.failure)
+        return parser
+
+    def main(self, argv: Sequence[str]) -> int:
+        """What follows `--` is the command's `argv`, untouched."""
+        cut = argv.index("--") if "--" in argv and argv[0] == "exec" else len(argv)
+        arguments = self.parser(argv[:1]).parse_args(argv[:cut], Arguments(argv=list(argv[cut + 1 :])))
+        command = self.command(arguments.command)
+        try:
+            code = command.run(arguments) or 0
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (SandboxError, OSError) as error:
+            print(f"{self.name}: {printable(str(error))}", file=sys.stderr)
+            return command.failure
+        return code
+
+
+def printable(text: object) -> str:
+    """Text from a sandbox, with nothing in it that a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def say(message: str) -> None:
+    print(f"sandbox: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    lines = [[printable(cell) for cell in row] for row in (*filter(None, [header]), *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def moment(unix_ms: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_ms / 1000)) if unix_ms else "-"
+
+
+def json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def seconds(text: str) -> float:
+    try:
+        return units.parse_duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text) / 1000
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value

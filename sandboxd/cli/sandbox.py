@@ -1,0 +1,42 @@
+"""`sandbox`: use a session, on a daemon or embedded."""
+
+import sys
+
+from sandboxd.cli.program import Program
+
+PROGRAM = Program(
+    "sandbox",
+    "Run commands and touch files inside a sandbox: on the daemon at SANDBOX_URL, with SANDBOX_TOKEN and "
+    "SANDBOX_SESSION, or with no URL right here, with the current folder as the workspace.",
+    {
+        "exec": ("execute", "run a command, as if it ran here"),
+        "shell": ("shell", "open an interactive shell"),
+        "status": ("sessions", "show the backend, what it enforces, and the ceiling"),
+        "read": ("files", "print a file"),
+        "write": ("files", "write a file from standard input"),
+        "edit": ("files", "replace one exact piece of text in a file"),
+        "ls": ("files", "list a folder"),
+        "stat": ("files", "describe a path"),
+        "mkdir": ("files", "make a folder and its parents"),
+        "rm": ("files", "remove files or folders"),
+        "mv": ("files", "move a file or folder"),
+        "glob": ("files", "find paths by pattern"),
+        "grep": ("files", "find lines by regular expression"),
+        "push": ("transfers", "copy a file, or a folder's contents, into the session"),
+        "pull": ("transfers", "copy a file, or a folder's contents, out of the session"),
+        "spawn": ("processes", "start a command in the background, and print its id"),
+        "ps": ("processes", "list the session's processes"),
+        "logs": ("processes", "print a background process's output"),
+        "kill": ("processes", "signal a process"),
+        "session": ("sessions", "create, list and destroy sessions"),
+        "approvals": ("approvals", "list and answer requests for approval"),
+        "action": ("action", "enable and run a harnsy action"),
+        "mcp": ("mcp", "serve the session's tools over MCP on standard input and output"),
+        "conformance": ("conformance", "check any SessionEnv server against the base protocol"),
+        "completion": ("completion", "print a shell's completion script"),
+    },
+)
+
+
+def main() -> int:
+    return PROGRAM.main(sys.argv[1:])

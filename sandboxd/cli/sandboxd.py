@@ -1,0 +1,28 @@
+"""`sandboxd`: run and administer a node."""
+
+import sys
+
+from sandboxd.cli.program import Program, printable
+from sandboxd.connecting import require_confinement
+from sandboxd.errors import Unenforceable
+
+PROGRAM = Program(
+    "sandboxd",
+    "Serve confined sessions over the SessionEnv protocol.",
+    {
+        "serve": ("serve", "run the daemon"),
+        "doctor": ("doctor", "try each backend, and say what it enforces here"),
+        "token": ("tokens", "create, list and revoke tokens, and rotate the signing key"),
+        "profile": ("profiles", "list the built-in profiles, or show one resolved"),
+        "audit": ("audit", "read, export and verify the audit trail"),
+        "completion": ("completion", "print a shell's completion script"),
+    },
+)
+
+
+def main() -> int:
+    try:
+        require_confinement()
+    except Unenforceable as error:
+        sys.exit(f"sandboxd: {printable(error)}")
+    return PROGRAM.main(sys.argv[1:])

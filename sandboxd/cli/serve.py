@@ -1,0 +1,38 @@
+"""`sandboxd serve`, and the daemon's options as flags."""
+
+import argparse
+import logging
+from collections.abc import Iterable
+
+import uvloop
+
+from sandboxd.cli.program import Arguments, Command
+from sandboxd.server.config import Config
+
+
+def config_flags(parser: argparse.ArgumentParser, names: Iterable[str] = Config.model_fields) -> None:
+    for name in names:
+        field = Config.model_fields[name]
+        default = " ".join(field.default) if Config.is_list(name) else field.default
+        shown = f" (default: {default})" if isinstance(default, str | int) and default else ""
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            dest=f"option_{name}",
+            metavar=field.title,
+            action="append" if Config.is_list(name) else "store",
+            help=f"{field.description}{shown}",
+        )
+
+
+def config_of(arguments: Arguments) -> Config:
+    return Config.load({name: getattr(arguments, f"option_{name}", None) for name in Config.model_fields})
+
+
+def _serve(arguments: Arguments) -> None:
+    from sandboxd.server import daemon  # the other commands that take these flags need no aiohttp
+
+    logging.basicConfig(format="sandboxd: %(message)s", level=logging.INFO)
+    uvloop.run(daemon.serve(config_of(arguments)))
+
+
+COMMANDS = {"serve": Command(_serve, config_flags)}

@@ -1,0 +1,98 @@
+"""`sandbox status` and `sandbox session`."""
+
+import contextlib
+import json
+
+from sandboxd.cli.program import (
+    Arguments,
+    Command,
+    Parser,
+    json_flag,
+    moment,
+    pair,
+    print_json,
+    print_table,
+    seconds,
+)
+from sandboxd.cli.target import narrowing, open_session, policy_flags, require_daemon, session_flags
+from sandboxd.client.sync import Client
+from sandboxd.errors import BadRequest, SessionGone
+
+
+def _define_status(parser: Parser) -> None:
+    json_flag(parser)
+    session_flags(parser)
+
+
+def _status(arguments: Arguments) -> None:
+    with open_session(arguments) as session:
+        status = session.client.status()
+    if arguments.json:
+        return print_json(status)
+    enforced, ceiling = status["enforced"], status["ceiling"]
+    layers = {key: value for key, value in enforced.items() if key != "gaps"}
+    return print_table(
+        [
+            *([key, status[key]] for key in ("version", "backend", "subject")),
+            ["enforced", json.dumps(layers)],
+            *(["not enforced", gap] for gap in enforced["gaps"]),
+            ["ops", ", ".join(ceiling["ops"])],
+            ["workspace", ceiling["filesystem"]["workspace"]],
+            ["network", ", ".join(ceiling["network"]["allow"]) or "none"],
+        ]
+    )
+
+
+def _define_session(parser: Parser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    new = verbs.add_parser("new", help="create a session, and print its URL")
+    new.add_argument("name", nargs="?")
+    new.add_argument("--ttl", metavar="TIME", type=seconds, help="destroy it after this long")
+    policy_flags(new)
+    listing = verbs.add_parser("list", help="list sessions")
+    json_flag(listing)
+    remove = verbs.add_parser("rm", help="destroy sessions, by id, name, URL or label")
+    remove.add_argument("sessions", metavar="session", nargs="*")
+    for verb in (new, listing, remove):
+        verb.add_argument("--label", metavar="K=V", type=pair, action="append", default=[])
+
+
+def _session(arguments: Arguments) -> None:
+    require_daemon(arguments)
+    labels = dict(arguments.label)
+    with Client() as client:
+        if arguments.verb == "new":
+            print(
+                client.create(
+                    arguments.name, policy=narrowing(arguments), ttl=arguments.ttl, labels=labels
+                ).url
+            )
+        elif arguments.verb == "rm":
+            _remove(client, arguments.sessions, labels)
+        elif arguments.json:
+            print_json(client.sessions(labels))
+        else:
+            rows = (
+                [
+                    session["id"],
+                    session["name"] or "-",
+                    moment(session["createdUnixMs"]),
+                    moment(session["expiresUnixMs"]),
+                    ",".join(f"{key}={value}" for key, value in session["labels"].items()),
+                ]
+                for session in client.sessions(labels)
+            )
+            print_table(rows, ["ID", "NAME", "CREATED", "EXPIRES", "LABELS"])
+
+
+def _remove(client: Client, sessions: list[str], labels: dict[str, str]) -> None:
+    if bool(sessions) == bool(labels) or not all(sessions):
+        raise BadRequest("name the sessions to destroy, or else give --label")
+    for ref in sessions:
+        client.session(ref.rpartition("/sessions/")[2] or ref).destroy()
+    for session in client.sessions(labels) if labels else []:
+        with contextlib.suppress(SessionGone):
+            client.session(session["id"]).destroy()
+
+
+COMMANDS = {"status": Command(_status, _define_status), "session": Command(_session, _define_session)}

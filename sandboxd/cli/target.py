@@ -1,0 +1,68 @@
+"""The session that a `sandbox` command works on."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from sandboxd.cli.program import Arguments, say
+from sandboxd.client.sync import Client, Session
+from sandboxd.connecting import is_remote
+from sandboxd.errors import BadRequest
+
+
+def policy_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--profile", metavar="NAME|FILE", help="embedded, the ceiling; on a daemon, it narrows"
+    )
+    parser.add_argument(
+        "--allow", metavar="HOST", action="append", default=[], help="a host to allow (repeatable)"
+    )
+
+
+def session_flags(parser: argparse.ArgumentParser) -> None:
+    policy_flags(parser)
+    parser.add_argument("--fresh", action="store_true", help="embedded, start with a clean sandbox home")
+
+
+def narrowing(arguments: Arguments) -> dict[str, Any] | None:
+    """--profile and --allow, as a policy to send to a daemon."""
+    profile, allow = arguments.profile, arguments.allow
+    if profile and ("/" in profile or "." in profile):
+        from sandboxd.policy import load_profile, with_hosts  # pydantic is slow to load
+
+        return with_hosts(load_profile(profile), allow).to_wire()
+    return {
+        **({"extends": profile} if profile else {}),
+        **({"network": {"allow": allow}} if allow else {}),
+    } or None
+
+
+@contextlib.contextmanager
+def open_session(arguments: Arguments) -> Iterator[Session]:
+    if is_remote():
+        if arguments.fresh:
+            raise BadRequest("--fresh is for embedded use; on a daemon, `sandbox session new` starts clean")
+        with Client() as client:
+            policy = narrowing(arguments)
+            yield client.session().narrow(policy) if policy else client.session()
+    else:
+        from sandboxd.embedded.visit import is_too_wide, local
+
+        folder = None if is_too_wide(os.getcwd()) else "."
+        if folder is None:
+            say(
+                f"{os.getcwd()} is too much to hand to a sandbox, so the workspace is an empty, throwaway one"
+            )
+        with local(
+            folder, profile=arguments.profile or "worktree", allow=arguments.allow, fresh=arguments.fresh
+        ) as session:
+            yield session
+
+
+def require_daemon(arguments: Arguments) -> None:
+    if not is_remote():
+        raise BadRequest(
+            f"{arguments.command} needs a daemon, as an embedded session does not last; set SANDBOX_URL"
+        )

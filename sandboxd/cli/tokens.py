@@ -1,0 +1,110 @@
+"""`sandboxd token`. It works on the state folder, whether or not the daemon is running."""
+
+import os
+import re
+import time
+from typing import Any
+
+from sandboxd.cli.program import (
+    Arguments,
+    Command,
+    Parser,
+    json_flag,
+    moment,
+    print_json,
+    print_table,
+    seconds,
+)
+from sandboxd.cli.serve import config_flags, config_of
+from sandboxd.errors import BadRequest
+from sandboxd.policy import Policy, load_profile
+from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.server import signing
+from sandboxd.server.ledger import Ledger
+from sandboxd.sessions import store
+
+
+def _define(parser: Parser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    create = verbs.add_parser("create", help="print a new token")
+    create.add_argument("--subject", default=DEFAULT, help="whose sessions it uses")
+    create.add_argument("--profile", metavar="NAME|FILE", help="narrows the daemon's ceiling")
+    create.add_argument("--ttl", metavar="TIME", type=seconds, default="30d", help="(default: 30d)")
+    create.add_argument(
+        "--admin", action="store_true", help="spans all subjects, approvals and the audit trail"
+    )
+    json_flag(verbs.add_parser("list", help="list the tokens that have not expired"))
+    verbs.add_parser("revoke", help="revoke a token and its descendants").add_argument("id")
+    rotate = verbs.add_parser("rotate", help="sign with a new key from now on")
+    rotate.add_argument("--drop-old", action="store_true", help="also refuse all that the old keys signed")
+    for verb in verbs.choices.values():
+        config_flags(verb, ["state_dir", "key_file", "config"])
+
+
+def _token(arguments: Arguments) -> None:
+    config = config_of(arguments)
+    folder = store.prepare(config.state_dir)
+    _become_owner(folder)
+    ledger = Ledger(folder)
+    if arguments.verb == "create":
+        caller = _new_caller(arguments)
+        token = signing.Keys(folder, config.key_file).sign(caller)
+        ledger.add(signing.entry_of(caller))
+        ledger.announce("token.create", caller.token_id)
+        print(token)
+    elif arguments.verb == "revoke":
+        ledger.revoke(arguments.id)
+        ledger.announce("token.revoke", arguments.id)
+    elif arguments.verb == "rotate":
+        signing.Keys(folder, config.key_file).rotate(keep_old=not arguments.drop_old)
+        ledger.ring()
+    else:
+        _list(ledger, arguments.json)
+
+
+def _become_owner(folder: str) -> None:
+    """Under sudo, files made as root would be closed to a daemon that runs as another user."""
+    owner = os.stat(folder)
+    if os.geteuid() == 0 != owner.st_uid:
+        os.setegid(owner.st_gid)
+        os.seteuid(owner.st_uid)
+
+
+def _new_caller(arguments: Arguments) -> Caller:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.@:/+-]{0,127}", arguments.subject):
+        raise BadRequest("--subject: use up to 128 letters, digits and _ . @ : / + -")
+    policy = load_profile(arguments.profile) if arguments.profile else Policy()
+    return Caller(
+        arguments.subject, (signing.new_id(),), policy, None, arguments.admin, time.time() + arguments.ttl
+    )
+
+
+def _list(ledger: Ledger, as_json: bool) -> None:
+    revoked = ledger.revoked()
+    tokens: list[dict[str, Any]] = [
+        {
+            "id": entry.id,
+            "subject": entry.subject,
+            "session": entry.session,
+            "expiresUnixMs": entry.expires and int(entry.expires * 1000),
+            "admin": bool(entry.admin),
+            "revoked": not revoked.isdisjoint(signing.lineage_of(entry.id)),
+        }
+        for entry in ledger.entries()
+    ]
+    if as_json:
+        return print_json(tokens)
+    rows = (
+        [
+            t["id"],
+            t["subject"],
+            t["session"] or "-",
+            moment(t["expiresUnixMs"]),
+            " ".join(k for k in ("admin", "revoked") if t[k]),
+        ]
+        for t in tokens
+    )
+    return print_table(rows, ["ID", "SUBJECT", "SESSION", "EXPIRES", ""])
+
+
+COMMANDS = {"token": Command(_token, _define)}

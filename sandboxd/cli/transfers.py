@@ -1,0 +1,66 @@
+"""`sandbox push` and `pull`."""
+
+import contextlib
+import os
+import posixpath
+import sys
+from collections.abc import Iterator
+
+from sandboxd.cli.program import Arguments, Command, Parser, say
+from sandboxd.cli.target import open_session, session_flags
+from sandboxd.client.transfers import Progress
+
+
+def _define(parser: Parser) -> None:
+    parser.add_argument("source")
+    parser.add_argument(
+        "target", nargs="?", default=".", help="by default the workspace, or the current folder"
+    )
+    session_flags(parser)
+
+
+def _push(arguments: Arguments) -> None:
+    source, target = arguments.source, arguments.target
+    with open_session(arguments) as session, _progress_bar() as progress:
+        if os.path.isdir(source):
+            return session.push(source, target, progress=progress)
+        if target.endswith("/") or (
+            session.exists(target) and session.stat(target, follow=True).is_directory
+        ):
+            target = posixpath.join(target, os.path.basename(source))
+        return session.upload(source, target, progress=progress)
+
+
+def _pull(arguments: Arguments) -> None:
+    source, target = arguments.source, arguments.target
+    with open_session(arguments) as session, _progress_bar() as progress:
+        if session.stat(source, follow=True).is_directory:
+            refused = session.pull(source, target, progress=progress)
+        else:
+            refused, into = [], os.path.isdir(target)
+            session.download(
+                source,
+                os.path.join(target, posixpath.basename(source)) if into else target,
+                progress=progress,
+            )
+    for link in refused:
+        say(f"left out {link}, a link that leads outside {target}")
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm  # slow to load
+
+    with tqdm(unit="B", unit_scale=True, unit_divisor=1024) as bar:
+
+        def show(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield show
+
+
+COMMANDS = {"push": Command(_push, _define), "pull": Command(_pull, _define)}

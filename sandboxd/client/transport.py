@@ -1,0 +1,160 @@
+"""What the client asks of a transport, and the decisions that all transports share. No I/O."""
+
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+from sandboxd import errors
+from sandboxd.errors import BadRequest, Busy, GuestLost, SandboxError, Unavailable, Unreachable
+
+Json = dict[str, Any]
+CHUNK = 256 << 10
+_READ_ONLY = {"read", "stat", "readdir", "exists", "glob", "grep", "ps", "wait"}
+
+
+class Request(NamedTuple):
+    """`route` follows the session's own path, if there is a `session`."""
+
+    method: str
+    session: str | None = None
+    route: str = ""
+    body: Json | None = None
+    query: Json | None = None
+    upload: Callable[[], bytes | Iterable[bytes]] | None = None  # called again for a retry
+    key: str | None = None
+
+    @property
+    def is_download(self) -> bool:
+        return self.method == "GET" and self.session is not None and bool(self.route)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.method == "GET" or self.key is not None or (self.body or {}).get("op") in _READ_ONLY
+
+    def encoded(self) -> bytes | None:
+        try:
+            return None if self.body is None else json.dumps(self.body, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise BadRequest("the request holds text that is not valid Unicode") from None
+
+
+class Transport(Protocol):
+    def call(self, request: Request) -> Any: ...
+
+    def events(self, request: Request) -> Generator[Json, None, None]:
+        """A download is events too. They end in `exit`, or else an error is raised."""
+
+    def asynchronous(self) -> "AsyncTransport": ...
+
+    def close(self) -> None: ...
+
+
+class AsyncTransport(Protocol):
+    @property
+    def blocking(self) -> Transport: ...
+
+    async def call(self, request: Request) -> Any: ...
+
+    def events(self, request: Request) -> AsyncGenerator[Json, None]: ...
+
+    async def close(self) -> None: ...
+
+
+class Endpoint:
+    """A daemon's address and the token for it, from arguments or else the environment."""
+
+    def __init__(self, url: str | None, token: str | None, ca: str | None, patience: float) -> None:
+        self.url = (os.environ.get("SANDBOX_URL", "") if url is None else url).strip()
+        self.token = (os.environ.get("SANDBOX_TOKEN", "") if token is None else token).strip()
+        self.ca, self.patience = ca or os.environ.get("SANDBOX_CA") or None, patience
+        self.socket = self.host = ""
+        if self.url.startswith("unix:"):
+            self.socket, _, path = self.url.removeprefix("unix:").partition(":")
+            self.tls = False
+        else:
+            path = self._parse_http()
+        if not self.token or not (self.token.isascii() and self.token.isprintable()):
+            raise BadRequest("a token is needed, as one line of ASCII; set SANDBOX_TOKEN")
+        base, found, session = path.rstrip("/").rpartition("/sessions/")
+        self.base = base if found else session.removesuffix("/session")
+        self.session = unquote(session) if found else os.environ.get("SANDBOX_SESSION") or "default"
+
+    def _parse_http(self) -> str:
+        try:
+            parts = urlsplit(self.url)
+            if (
+                parts.scheme in ("http", "https")
+                and parts.hostname
+                and parts.port != 0
+                and not parts.username
+            ):
+                self.host, self.tls = parts.netloc, parts.scheme == "https"
+                return parts.path
+        except ValueError:
+            pass
+        raise BadRequest(
+            f"the URL is {self.url!r}; set SANDBOX_URL to http://HOST:PORT, https://... or unix:PATH"
+        )
+
+    def target(self, request: Request) -> str:
+        session = "" if request.session is None else f"/sessions/{quote(request.session, safe='')}"
+        query = dict(request.query or {})
+        if "policy" in query:
+            query["policy"] = json.dumps(query["policy"])
+        return f"{self.base}{session}{request.route}{'?' * bool(query)}{urlencode(query, doseq=True)}"
+
+    def headers(self, request: Request) -> dict[str, str]:
+        kind = "application/octet-stream" if request.upload else "application/json"
+        key = {"Idempotency-Key": request.key} if request.key else {}
+        return {"Authorization": f"Bearer {self.token}", "Content-Type": kind, **key}
+
+    def lost(self, error: object, connected: bool = True) -> Unreachable:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if connected:
+            return Unreachable(f"lost the daemon at {self.url} during the call: {reason}", connected=True)
+        return Unreachable(f"cannot reach the daemon at {self.url}: {reason}")
+
+
+class Retries:
+    """A call that was turned away undone is always sent again. One that was lost, only if that is safe."""
+
+    def __init__(self, request: Request, patience: float) -> None:
+        self._request, self._until = request, time.monotonic() + patience
+        self._pause, self._losses = 0.01, 0
+
+    def pause_after(self, error: SandboxError) -> float:
+        """How long to wait before the next try. Raises the error if there is to be none."""
+        if isinstance(error, GuestLost) or error.details.get("connected"):
+            self._losses += 1
+            again = self._request.is_repeatable and self._losses <= 2
+        else:
+            again = isinstance(error, Busy | Unavailable)
+        self._pause = min(self._pause * 2, 1)
+        if not again or time.monotonic() + self._pause > self._until:
+            raise error
+        return self._pause * (0.5 + os.urandom(1)[0] / 512)
+
+
+def parse_answer(status: int, body: bytes) -> Any:
+    try:
+        value = json.loads(body)
+        if status < 300:
+            return value
+        error = errors.from_wire(value["error"])
+    except (ValueError, TypeError, KeyError):
+        raise SandboxError(
+            f"HTTP {status} with a body that is not SessionEnv; is the URL a daemon's?"
+        ) from None
+    raise error
+
+
+def parse_event(line: bytes) -> Json:
+    if not line.endswith(b"\n"):
+        raise EOFError("the stream was cut before its last event")
+    event: Json = json.loads(line)
+    if event["event"] == "error":
+        raise errors.from_wire(event["error"])
+    return event

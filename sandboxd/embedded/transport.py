@@ -1,0 +1,212 @@
+"""The client's transport to a node on a thread of this process."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import uvloop
+
+from sandboxd.client.transport import Json, Request, Retries
+from sandboxd.errors import BadRequest, SandboxError, SessionGone
+from sandboxd.oversight.acts import Overseer
+from sandboxd.policy.caller import Caller
+from sandboxd.removal import remove_tree
+from sandboxd.sessions.calls import Exchange
+from sandboxd.sessions.node import Node
+from sandboxd.sessions.settings import Settings
+from sandboxd.sessions.store import Store
+from sandboxd.wire.management import SessionSpec
+from sandboxd.wire.operations import TRANSFERS, Operation, parse_operation
+
+T = TypeVar("T")
+_CALLER = Caller()
+_TRANSFER_OPS = {("GET", "/file"): "download", ("PUT", "/file"): "upload"} | {
+    ("GET", "/archive"): "pack",
+    ("PUT", "/archive"): "unpack",
+}
+_PATIENCE = 120
+_EVENTS_AHEAD = 4
+
+
+class EmbeddedTransport:
+    def __init__(self, settings: Settings, overseers: list[Overseer]) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sandboxd", daemon=True)
+        self._cleanup = contextlib.ExitStack()
+        self._closed, self._pid = False, os.getpid()
+        with self._cleanup:
+            store = Store(settings.state_dir)
+            self._cleanup.callback(remove_tree, store.folder, unlock=True)
+            self._cleanup.callback(store.close)
+            self._thread.start()
+            self._cleanup.callback(self._stop_loop)
+            self._node = self.wait(Node.open(settings, store, overseers))
+            self._cleanup.callback(
+                lambda: asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
+            )
+            self._cleanup = self._cleanup.pop_all()
+        atexit.register(self.close)
+
+    def call(self, request: Request) -> Any:
+        return self.wait(self.serve(request))
+
+    def events(self, request: Request) -> Generator[Json, None, None]:
+        queue, running = self.begin(request)
+        try:
+            while (event := self.wait(_next_event(queue)))["event"] != "exit":
+                yield event
+            yield event
+        finally:
+            self.abandon(running)
+
+    def asynchronous(self) -> "_Awaited":
+        return _Awaited(self)
+
+    def close(self) -> None:
+        if not self._closed and self._pid == os.getpid():  # a forked child has no loop thread
+            self._closed = True
+            atexit.unregister(self.close)
+            self._cleanup.close()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._closed or self._pid != os.getpid():
+            work.close()
+            raise SessionGone("this embedded session is closed, or belongs to the process that was forked")
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        running = self.submit(work)
+        try:
+            return running.result()
+        except KeyboardInterrupt:
+            running.cancel()
+            raise
+
+    def abandon(self, running: Future[None]) -> None:
+        if not self._closed:
+            running.cancel()
+
+    def begin(self, request: Request) -> tuple["asyncio.Queue[Json | Exception]", Future[None]]:
+        queue: asyncio.Queue[Json | Exception] = asyncio.Queue(_EVENTS_AHEAD)
+
+        async def run() -> None:
+            try:
+                result = await self.serve(request, Exchange(emit=queue.put))
+                await queue.put({"event": "exit", **({} if request.is_download else result)})
+            except Exception as error:
+                await queue.put(error)
+
+        return queue, self.submit(run())
+
+    async def serve(self, request: Request, exchange: Exchange | None = None) -> Any:
+        retries = Retries(request, _PATIENCE)
+        while True:
+            try:
+                return await self._route(request, exchange or Exchange())
+            except SandboxError as error:
+                if exchange and error.status != 429:  # events may have gone out already
+                    raise
+                await asyncio.sleep(retries.pause_after(error))
+
+    async def _route(self, request: Request, exchange: Exchange) -> Any:
+        node, body = self._node, request.body or {}
+        match request.method, request.session, request.route:
+            case "POST", str(ref), "":
+                return await node.perform(_CALLER, ref, parse_operation(body), exchange)
+            case _, str(ref), "/file" | "/archive":
+                upload = _Upload(request.upload()) if request.upload else None
+                try:
+                    return await node.perform(
+                        _CALLER,
+                        ref,
+                        _transfer(request),
+                        Exchange(upload.chunks() if upload else None, exchange.emit),
+                    )
+                except BadRequest:
+                    if upload and upload.error:
+                        raise upload.error from None
+                    raise
+            case ("POST", None, "/sessions") | ("PUT", _, ""):
+                return (await node.create(_CALLER, SessionSpec.parse(body), request.session))[0]
+            case "GET", str(ref), "":
+                return await node.inspect(_CALLER, ref)
+            case "PATCH", str(ref), "":
+                return await node.update(_CALLER, ref, SessionSpec.parse(body))
+            case "DELETE", str(ref), "":
+                return await node.destroy(_CALLER, ref)
+            case "GET", None, "/sessions":
+                return node.listing(
+                    _CALLER, dict(label.split("=", 1) for label in (request.query or {}).get("label", ()))
+                )
+            case "GET", None, "/status":
+                return node.status(_CALLER)
+        raise BadRequest(f"{request.route} needs a daemon; embedded, hand on less with session.narrow()")
+
+    async def _finish(self) -> None:
+        await self._node.close()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in (await asyncio.wait(others, timeout=0.05))[1]:
+                task.cancel()
+            await asyncio.wait(others)
+
+    def _stop_loop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+class _Awaited:
+    def __init__(self, blocking: EmbeddedTransport) -> None:
+        self.blocking = blocking
+
+    async def call(self, request: Request) -> Any:
+        return await self._wait(self.blocking.serve(request))
+
+    async def events(self, request: Request) -> AsyncGenerator[Json, None]:
+        queue, running = self.blocking.begin(request)
+        try:
+            while (event := await self._wait(_next_event(queue)))["event"] != "exit":
+                yield event
+            yield event
+        finally:
+            self.blocking.abandon(running)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.blocking.close)
+
+    async def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(self.blocking.submit(work))
+
+
+class _Upload:
+    """The caller's bytes. Reading them may block, and may fail with an error of the caller's own."""
+
+    def __init__(self, source: bytes | Iterable[bytes]) -> None:
+        self._pieces = iter([source] if isinstance(source, bytes) else source)
+        self.error: Exception | None = None
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        try:
+            while piece := await asyncio.to_thread(next, self._pieces, b""):
+                yield piece
+        except Exception as error:
+            self.error = error
+            raise
+
+
+async def _next_event(queue: "asyncio.Queue[Json | Exception]") -> Json:
+    if isinstance(event := await queue.get(), Exception):
+        raise event
+    return event
+
+
+def _transfer(request: Request) -> Operation:
+    op, fields = _TRANSFER_OPS[request.method, request.route], dict(request.query or {})
+    if "mode" in fields:
+        fields["mode"] = int(fields["mode"], 8)
+    return TRANSFERS[op].parse({"op": op, **fields})

@@ -1,0 +1,64 @@
+"""`sandboxd.local`: the settings of a node that visits the caller's process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sandboxd.backends.base import Options
+from sandboxd.client.sync import Client, LocalPath, Session
+from sandboxd.embedded import cache
+from sandboxd.embedded.transport import EmbeddedTransport
+from sandboxd.errors import BadRequest, describe
+from sandboxd.paths import cache_dir, within
+from sandboxd.policy import as_ceiling, load_profile, parse_policy, with_hosts
+from sandboxd.policy.profiles import profile_files
+from sandboxd.sessions import git
+from sandboxd.sessions.settings import Settings
+
+
+def local(
+    workspace: LocalPath | None = ".",
+    *,
+    profile: str | Mapping[str, Any] = "worktree",
+    allow: Sequence[str] = (),
+    backend: str | None = None,
+    fresh: bool = False,
+) -> Session:
+    """A session on a folder of this machine, or with None on an empty one that is thrown away.
+
+    `profile` (a name, a file or a policy) and `allow` set the ceiling. The sandbox's home is kept for the
+    next run on the same folder, unless `fresh`. Close the session, or use it in `with`.
+    """
+    folder = None if workspace is None else _checked(os.path.realpath(workspace))
+    policy = load_profile(profile) if isinstance(profile, str) else parse_policy(dict(profile))
+    abi = os.environ.get("SANDBOXD_LANDLOCK_ABI", "")
+    try:
+        settings = Settings(
+            ceiling=as_ceiling(with_hosts(policy, list(allow))),
+            state_dir=cache.new_run(),
+            backend=backend or os.environ.get("SANDBOXD_BACKEND") or "auto",
+            options=Options(visitor=True, landlock_abi=int(abi) if abi.isdigit() else None),
+            workspace=folder,
+            home=folder and cache.home_for(folder, fresh),
+            protect=tuple(profile_files(profile) if isinstance(profile, str) else ()),
+            git_identity=git.identity() or Settings.git_identity,
+            disk_reserve=0,
+        )
+    except OSError as error:
+        raise describe(error, f"use {cache_dir()} (XDG_CACHE_HOME moves it)") from None
+    session = Client(transport=EmbeddedTransport(settings, [])).session()
+    session.on_exit = session.client.close
+    return session
+
+
+def is_too_wide(folder: str) -> bool:
+    """Whether a folder holds the user's whole home."""
+    return within(os.path.realpath(os.path.expanduser("~")), folder)
+
+
+def _checked(folder: str) -> str:
+    if not os.path.isdir(folder):
+        raise BadRequest(f"the workspace {folder} is not a folder")
+    if is_too_wide(folder):
+        raise BadRequest(f"{folder} holds your whole home; use a project's folder, or None for an empty one")
+    return folder

@@ -1,0 +1,1 @@
+"""The daemon: HTTP routes, tokens and configuration, over a `sessions.node.Node`."""

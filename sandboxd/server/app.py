@@ -1,0 +1,52 @@
+"""The HTTP application: every route, on one node."""
+
+from typing import Any
+
+from aiohttp import web
+
+from sandboxd.errors import MethodNotAllowed, NotFound, Unavailable
+from sandboxd.policy.caller import Caller
+from sandboxd.server import routes, transfers
+from sandboxd.server.http import NODE, TOKENS, endpoint, error_response, json_response
+from sandboxd.server.idempotency import ANSWERS, Answers
+from sandboxd.server.tokens import Tokens
+from sandboxd.sessions.node import Node
+from sandboxd.wire import openapi
+
+
+def make_app(node: Node, tokens: Tokens) -> web.Application:
+    app = web.Application()
+    app[NODE], app[TOKENS], app[ANSWERS] = node, tokens, Answers()
+    app.add_routes(
+        [*routes.routes, *transfers.routes, web.get("/healthz", _health), web.get("/openapi.json", _openapi)]
+    )
+    return app
+
+
+def finish_app(app: web.Application) -> None:
+    """Once every route is added: answer the rest in JSON too."""
+    app.router.add_route("*", "/{rest:.*}", _no_route)
+
+
+async def _health(request: web.Request) -> web.Response:
+    if request.app[NODE].draining:
+        return error_response(Unavailable("the node is stopping"))
+    return json_response({"ok": True})
+
+
+@endpoint
+async def _openapi(request: web.Request, caller: Caller) -> Any:
+    return openapi.document()
+
+
+@endpoint
+async def _no_route(request: web.Request, caller: Caller) -> web.Response:
+    resources = list(request.app.router.resources())[:-1]
+    allowed = ", ".join(
+        sorted({method for resource in resources for method in (await resource.resolve(request))[1]})
+    )
+    if not allowed:
+        raise NotFound("no such route; operations go to POST /session, and /openapi.json lists the rest")
+    response = error_response(MethodNotAllowed(f"this route takes {allowed}"))
+    response.headers["Allow"] = allowed
+    return response

@@ -1,0 +1,97 @@
+"""The daemon's options. Each is a flag, a `SANDBOXD_<NAME>` variable and a key of the config file.
+
+A flag beats a variable, which beats the file.
+"""
+
+import os
+import tomllib
+from typing import Annotated, Any, Self, get_origin
+
+from pydantic import Field
+
+from sandboxd.backends.base import Options
+from sandboxd.errors import BadRequest
+from sandboxd.paths import default_state_dir
+from sandboxd.policy import Policy, as_ceiling, load_profile, with_hosts
+from sandboxd.policy.model import Duration, HostEntry, Size
+from sandboxd.policy.profiles import profile_files
+from sandboxd.server.fleet.options import FleetOptions
+from sandboxd.server.options import LISTED, Count, Path, option
+from sandboxd.server.oversight.options import OversightOptions
+from sandboxd.sessions.settings import Settings
+
+
+class Config(FleetOptions, OversightOptions):
+    config: Path | None = option(None, "FILE", "a TOML file of these options")
+    listen: Annotated[list[str], LISTED] = option(["127.0.0.1:7411"], "ADDRESS", "HOST:PORT or unix:PATH")
+    profile: str = option("worktree", "NAME|FILE", "the ceiling")
+    allow: Annotated[list[HostEntry], LISTED] = option([], "HOST", "a host to add to the ceiling")
+    workspace: Path | None = option(None, "DIR", "a folder for the default session; it is never deleted")
+    backend: str = option("auto", "NAME", "auto, linux, landlock, seatbelt or container")
+    state_dir: Path = Field(
+        default_factory=default_state_dir, title="DIR", description="sessions, keys and tokens"
+    )
+    key_file: Path | None = option(None, "FILE", "signing keys, one a line; the first signs")
+    max_sessions: Count = option(Settings.max_sessions, "N", "sessions on the node")
+    max_sessions_per_subject: Count = option(
+        Settings.max_sessions_per_subject, "N", "sessions of one subject"
+    )
+    max_commands: Count = option(Settings.max_commands, "N", "commands at once on the node")
+    max_commands_per_subject: Count = option(
+        Settings.max_commands_per_subject, "N", "commands of one subject"
+    )
+    idle: Duration = option("10m", "TIME", "how long a guest with no process is kept")
+    drain: Duration = option("30s", "TIME", "how long calls in flight may go on after SIGTERM")
+    disk_reserve: Size | None = option(None, "SIZE", "disk to keep free: 1GiB, or a tenth of a smaller disk")
+    landlock_abi: Count | None = option(None, "N", "use no more of Landlock than an older kernel has")
+
+    @classmethod
+    def load(cls, flags: dict[str, Any]) -> Self:
+        variables = {name: os.environ.get(f"SANDBOXD_{name.upper()}") for name in cls.model_fields}
+        given = {name: value for source in (variables, flags) for name, value in source.items() if value}
+        return cls.parse((cls._read(given["config"]) if "config" in given else {}) | given, profile=True)
+
+    @classmethod
+    def is_list(cls, name: str) -> bool:
+        return get_origin(cls.model_fields[name].annotation) is list
+
+    @classmethod
+    def _read(cls, file: str) -> dict[str, Any]:
+        try:
+            with open(file, encoding="utf-8-sig") as text:
+                values = {key.replace("-", "_"): value for key, value in tomllib.loads(text.read()).items()}
+            cls.parse(values, profile=True)
+        except UnicodeDecodeError:
+            raise BadRequest(f"{file}: not UTF-8 text; save it as UTF-8") from None
+        except (OSError, ValueError) as error:
+            raise BadRequest(f"{file}: {getattr(error, 'strerror', None) or error}") from None
+        # A relative path in the file is relative to the file.
+        for name, value in values.items():
+            is_path = cls.model_fields[name].title in ("FILE", "DIR") or (name == "profile" and "." in value)
+            if is_path:
+                values[name] = os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(value))
+        return values
+
+    def ceiling(self) -> Policy:
+        return as_ceiling(with_hosts(load_profile(self.profile), self.allow))
+
+    def settings(self) -> Settings:
+        workspace = self.workspace and os.path.realpath(self.workspace)
+        if workspace and (workspace == "/" or not os.path.isdir(workspace)):
+            raise BadRequest(f"--workspace: {self.workspace} must be a folder that exists, and not /")
+        return Settings(
+            state_dir=self.state_dir,
+            ceiling=self.ceiling(),
+            backend=self.backend,
+            options=Options(landlock_abi=self.landlock_abi),
+            workspace=workspace,
+            name=self.node_name(),
+            protect=tuple(profile_files(self.profile)),
+            hide=tuple(filter(None, [self.config, self.key_file])),
+            max_sessions=self.max_sessions,
+            max_sessions_per_subject=self.max_sessions_per_subject,
+            max_commands=self.max_commands,
+            max_commands_per_subject=self.max_commands_per_subject,
+            idle_seconds=self.idle / 1000,
+            disk_reserve=self.disk_reserve,
+        )

@@ -1,0 +1,1 @@
+"""Many nodes behind one URL, on Kubernetes."""

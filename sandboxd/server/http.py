@@ -1,0 +1,102 @@
+"""What every route shares: the origin and token checks, bounded bodies, and JSON answers and errors."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic_core import from_json, to_json
+
+from sandboxd.errors import BadRequest, Denied, SandboxError, TooLarge, Unauthorized, describe
+from sandboxd.policy.caller import Caller
+from sandboxd.server.tokens import Tokens
+from sandboxd.sessions.node import Node
+from sandboxd.wire.base import MAX_BODY
+
+NODE = web.AppKey("node", Node)
+TOKENS = web.AppKey("tokens", Tokens)
+STALL_SECONDS = 60
+log = logging.getLogger("sandboxd")
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Endpoint = Callable[[web.Request, Caller], Awaitable[Any]]
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def endpoint(serve: Endpoint) -> Handler:
+    """A route that needs a token. `serve` returns a response, or a value to send as JSON."""
+
+    @functools.wraps(serve)
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            answer = await serve(request, authenticate(request))
+        except Exception as error:
+            return error_response(as_error(error))
+        return answer if isinstance(answer, web.StreamResponse) else json_response(answer)
+
+    return handle
+
+
+def authenticate(request: web.Request) -> Caller:
+    origin = request.headers.get("Origin")
+    if origin is not None and origin.partition("://")[2] != request.host:
+        raise Denied("a request from another site's page is refused")
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token:
+        raise Unauthorized("a token is required: send the header Authorization: Bearer TOKEN")
+    return request.app[TOKENS].authenticate(token.strip())
+
+
+def as_error(error: Exception) -> SandboxError:
+    if not isinstance(error, SandboxError | ConnectionError):
+        log.error("a request failed unexpectedly", exc_info=error)
+    return describe(error, "serve the request")
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=to_json(value), status=status, content_type="application/json", headers=headers)
+
+
+def error_response(error: SandboxError) -> web.Response:
+    return json_response({"error": error.to_wire()}, error.status, _ERROR_HEADERS.get(error.status))
+
+
+async def chunks(request: web.Request) -> AsyncIterator[bytes]:
+    """The body as it arrives, already inflated."""
+    try:
+        while True:
+            async with asyncio.timeout(STALL_SECONDS):
+                chunk = await request.content.readany()
+            if not chunk:
+                return
+            yield chunk
+    except TimeoutError:
+        raise BadRequest(f"the body stalled for {STALL_SECONDS} seconds") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise BadRequest("the body is cut short, or is not in its Content-Encoding") from None
+
+
+async def read_body(request: web.Request) -> bytes | bytearray:
+    content = request.content
+    if content.is_eof() and not content.exception() and "Content-Encoding" not in request.headers:
+        return content.read_nowait()
+    body = bytearray()
+    if (request.content_length or 0) <= MAX_BODY:
+        async for chunk in chunks(request):
+            body += chunk
+            if len(body) > MAX_BODY:
+                break
+        else:
+            return body
+    raise TooLarge("the body is over 128 MiB; upload a large file with PUT /sessions/{id}/file")
+
+
+def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
+    """No text at all is an empty object."""
+    try:
+        return from_json(text.removeprefix(b"\xef\xbb\xbf") if type(text) is bytes else text) if text else {}
+    except ValueError as error:
+        raise BadRequest(f"{what} is not valid JSON: {error}") from None

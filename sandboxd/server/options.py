@@ -1,0 +1,23 @@
+"""How a part of the daemon declares its options. `config.Config` gathers them."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from sandboxd.validation import Model
+
+Path = Annotated[
+    str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
+]
+Count = Annotated[int, Field(gt=0)]
+LISTED = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
+
+
+def option(default: Any, metavar: str, description: str) -> Any:
+    return Field(default, title=metavar, description=description, validate_default=True)
+
+
+class Options(Model):
+    # A flag or a variable is always text.
+    model_config = ConfigDict(strict=False)

@@ -1,0 +1,1 @@
+"""The daemon's side of oversight: its options, its routes and the console."""
