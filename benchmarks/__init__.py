@@ -1,0 +1,1 @@
+"""`make bench`: sandboxd beside its peers, as ratios of medians from one interleaved run."""

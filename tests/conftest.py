@@ -1,0 +1,117 @@
+"""Fixtures. A test that takes `flavour`, `daemon`, `client`, `session` or `start` runs on every backend.
+
+Mark it `native` to run it on just the one that this machine would choose, or name some with `backends(...)`.
+"""
+
+import contextlib
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from sandboxd.removal import remove_tree
+from tests.rig.daemon import Daemon
+from tests.rig.flavour import Flavour
+
+_RIG = Path(__file__).with_name("rig")
+FLAVOURS = [
+    flavour
+    for file in sorted(_RIG.glob("backend_*.py"), reverse=True)
+    for flavour in importlib.import_module(f"tests.rig.{file.stem}").FLAVOURS
+]
+NATIVE = Flavour("native", "auto")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "native: run once, on the backend that this machine would choose")
+    config.addinivalue_line("markers", "backends(*names): run on these backends or flavours only")
+    config.addinivalue_line("markers", "slow: takes long or needs services, so `make test` leaves it to CI")
+
+
+def pytest_generate_tests(metafunc):
+    if "flavour" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("backends")
+        chosen = [each for each in FLAVOURS if not only or {each.backend, each.name} & {*only.args}]
+        native = metafunc.definition.get_closest_marker("native") and not only
+        metafunc.parametrize(
+            "flavour", [NATIVE] if native else chosen, ids=lambda each: each.name, indirect=True
+        )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        flavour = getattr(item, "callspec", None) and item.callspec.params.get("flavour")
+        for part, reason in flavour.gaps.items() if flavour else ():
+            if part in item.nodeid:
+                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+@contextlib.contextmanager
+def open_folder():
+    """pytest's own folders are closed to other users, and too long for a socket's path."""
+    folder = Path(tempfile.mkdtemp(prefix="sbx-")).resolve()
+    folder.chmod(0o755)
+    try:
+        yield folder
+    finally:
+        remove_tree(str(folder), unlock=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment():
+    with open_folder() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        for name in [name for name in os.environ if name.startswith(("SANDBOX_", "SANDBOXD_"))]:
+            if not name.startswith("SANDBOXD_TEST_"):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def scratch():
+    with open_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def flavour(request):
+    request.param.require(request)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _shared_daemons():
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+@pytest.fixture
+def daemon(flavour, _shared_daemons):
+    """A daemon with the default profile, which tests share."""
+    daemons, stack = _shared_daemons
+    if flavour not in daemons:
+        daemons[flavour] = stack.enter_context(Daemon(flavour, stack.enter_context(open_folder())))
+    return daemons[flavour]
+
+
+@pytest.fixture
+def start(flavour):
+    """Start a daemon of the test's own, with the arguments of `Daemon`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(
+            Daemon(flavour, stack.enter_context(open_folder()), *flags, **options)
+        )
+
+
+@pytest.fixture
+def client(daemon):
+    with daemon.client() as client:
+        yield client
+
+
+@pytest.fixture
+def session(client):
+    with client.create() as session:
+        yield session
