@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 import uvloop
 
@@ -15,13 +16,13 @@ def config_flags(parser: argparse.ArgumentParser, names: Iterable[str] = Config.
         field = Config.model_fields[name]
         default = " ".join(field.default) if Config.is_list(name) else field.default
         shown = f" (default: {default})" if isinstance(default, str | int) and default else ""
-        parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            dest=f"option_{name}",
-            metavar=field.title,
-            action="append" if Config.is_list(name) else "store",
-            help=f"{field.description}{shown}",
+        kind: dict[str, Any] = (
+            {"action": argparse.BooleanOptionalAction}
+            if field.annotation is bool
+            else {"action": "append" if Config.is_list(name) else "store", "metavar": field.title}
         )
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, dest=f"option_{name}", help=f"{field.description}{shown}", **kind)
 
 
 def config_of(arguments: Arguments) -> Config:

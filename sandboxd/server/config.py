@@ -16,7 +16,7 @@ from sandboxd.policy import Policy, as_ceiling, load_profile, with_hosts
 from sandboxd.policy.model import Duration, HostEntry, Size
 from sandboxd.policy.profiles import profile_files
 from sandboxd.server.fleet.options import FleetOptions
-from sandboxd.server.options import LISTED, Count, Path, option
+from sandboxd.server.options import LISTED, BaseUrl, Count, Path, option
 from sandboxd.server.oversight.options import OversightOptions
 from sandboxd.sessions.settings import Settings
 
@@ -24,6 +24,8 @@ from sandboxd.sessions.settings import Settings
 class Config(FleetOptions, OversightOptions):
     config: Path | None = option(None, "FILE", "a TOML file of these options")
     listen: Annotated[list[str], LISTED] = option(["127.0.0.1:7411"], "ADDRESS", "HOST:PORT or unix:PATH")
+    insecure_http: bool = option(False, "", "serve plain HTTP beyond loopback, behind a proxy that does TLS")
+    public_url: BaseUrl | None = option(None, "URL", "where callers reach this node, for session URLs")
     profile: str = option("worktree", "NAME|FILE", "the ceiling")
     allow: Annotated[list[HostEntry], LISTED] = option([], "HOST", "a host to add to the ceiling")
     workspace: Path | None = option(None, "DIR", "a folder for the default session; it is never deleted")
@@ -48,7 +50,12 @@ class Config(FleetOptions, OversightOptions):
     @classmethod
     def load(cls, flags: dict[str, Any]) -> Self:
         variables = {name: os.environ.get(f"SANDBOXD_{name.upper()}") for name in cls.model_fields}
-        given = {name: value for source in (variables, flags) for name, value in source.items() if value}
+        given = {
+            name: value
+            for source in (variables, flags)
+            for name, value in source.items()
+            if value not in (None, "")
+        }
         return cls.parse((cls._read(given["config"]) if "config" in given else {}) | given, profile=True)
 
     @classmethod

@@ -17,6 +17,7 @@ from sandboxd.policy import hosts
 from sandboxd.server import mcp
 from sandboxd.server.app import finish_app, make_app
 from sandboxd.server.config import Config
+from sandboxd.server.http import PUBLIC_URL
 from sandboxd.server.oversight import wiring as oversight
 from sandboxd.server.signing import MAX_LENGTH
 from sandboxd.server.tokens import Tokens, fixed_token
@@ -41,6 +42,7 @@ async def serve(config: Config) -> None:
         tokens = Tokens(node, config.key_file, fixed)
         stack.callback(asyncio.create_task(tokens.follow_ledger()).cancel)
         app = make_app(node, tokens)
+        app[PUBLIC_URL] = config.public_url or ""
         oversight.add_routes(app)
         mcp.add_routes(app)
         if config.node_name():

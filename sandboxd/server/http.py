@@ -18,6 +18,7 @@ from sandboxd.wire.base import MAX_BODY
 
 NODE = web.AppKey("node", Node)
 TOKENS = web.AppKey("tokens", Tokens)
+PUBLIC_URL = web.AppKey("public_url", str)
 STALL_SECONDS = 60
 log = logging.getLogger("sandboxd")
 
@@ -42,12 +43,38 @@ def endpoint(serve: Endpoint) -> Handler:
 
 def authenticate(request: web.Request) -> Caller:
     origin = request.headers.get("Origin")
-    if origin is not None and origin.partition("://")[2] != request.host:
+    if origin is not None and origin.partition("://")[2] not in (request.host, _public_host(request)):
         raise Denied("a request from another site's page is refused")
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token:
         raise Unauthorized("a token is required: send the header Authorization: Bearer TOKEN")
     return request.app[TOKENS].authenticate(token.strip())
+
+
+def base_url(request: web.Request) -> str:
+    """Where this caller reaches the node. It is told to no one else, so a forged header misleads no one."""
+    if public := request.app[PUBLIC_URL]:
+        return public
+    scheme, host, prefix = (_forwarded(request, part) for part in ("proto", "host", "prefix"))
+    address = request.get_extra_info("sockname")
+    if isinstance(address, str) and not (scheme or host):
+        return f"unix:{address}:"
+    return f"{scheme or request.scheme}://{host or request.host}{prefix.rstrip('/')}"
+
+
+def _forwarded(request: web.Request, part: str) -> str:
+    """What the proxy nearest to the caller says."""
+    standard = request.forwarded[0].get(part) if request.forwarded else None
+    return standard or request.headers.get(f"X-Forwarded-{part}", "").partition(",")[0].strip()
+
+
+def _public_host(request: web.Request) -> str:
+    # Another site's page cannot add a header without a preflight, and none is ever granted.
+    return (
+        request.app[PUBLIC_URL].partition("://")[2].partition("/")[0]
+        or _forwarded(request, "host")
+        or request.host
+    )
 
 
 def as_error(error: Exception) -> SandboxError:

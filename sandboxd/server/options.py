@@ -1,12 +1,21 @@
 """How a part of the daemon declares its options. `config.Config` gathers them."""
 
 import os
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from sandboxd.validation import Model
 
+
+def _base_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", url, re.ASCII):
+        raise ValueError("write it like https://sandbox.example.com, with a port and a path if need be")
+    return url.rstrip("/")
+
+
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Path = Annotated[
     str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
 ]

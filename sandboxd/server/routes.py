@@ -9,7 +9,16 @@ from aiohttp import web
 from sandboxd.errors import BadRequest
 from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.server import events
-from sandboxd.server.http import NODE, TOKENS, Handler, endpoint, json_response, parse_json, read_body
+from sandboxd.server.http import (
+    NODE,
+    TOKENS,
+    Handler,
+    base_url,
+    endpoint,
+    json_response,
+    parse_json,
+    read_body,
+)
 from sandboxd.server.idempotency import ANSWERS
 from sandboxd.wire.management import SessionSpec, TokenSpec
 from sandboxd.wire.operations import parse_operation
@@ -35,9 +44,7 @@ def session_ref(request: web.Request) -> str:
     return request.match_info.get("id", DEFAULT)
 
 
-def with_url(request: web.Request, session: dict[str, Any]) -> dict[str, Any]:
-    address = request.get_extra_info("sockname")
-    base = f"unix:{address}:" if isinstance(address, str) else f"{request.scheme}://{request.host}"
+def with_url(base: str, session: dict[str, Any]) -> dict[str, Any]:
     return session | {"url": f"{base}/sessions/{session['id']}"}
 
 
@@ -61,7 +68,7 @@ async def create(request: web.Request, caller: Caller, body: Any) -> web.Respons
     session, is_new = await request.app[NODE].create(
         caller, SessionSpec.parse(body), request.match_info.get("id")
     )
-    return json_response(with_url(request, session), 201 if is_new else 200)
+    return json_response(with_url(base_url(request), session), 201 if is_new else 200)
 
 
 @routes.get("/sessions")
@@ -71,20 +78,21 @@ async def list_sessions(request: web.Request, caller: Caller) -> Any:
     if not all(equals for _, equals, _ in pairs):
         raise BadRequest("label: write it as KEY=VALUE")
     found = request.app[NODE].listing(caller, {key: value for key, _, value in pairs})
-    return [with_url(request, session) for session in found]
+    base = base_url(request)
+    return [with_url(base, session) for session in found]
 
 
 @routes.get("/sessions/{id}")
 @endpoint
 async def inspect(request: web.Request, caller: Caller) -> Any:
-    return with_url(request, await request.app[NODE].inspect(caller, session_ref(request)))
+    return with_url(base_url(request), await request.app[NODE].inspect(caller, session_ref(request)))
 
 
 @routes.patch("/sessions/{id}")
 @with_body
 async def update(request: web.Request, caller: Caller, body: Any) -> web.Response:
     session = await request.app[NODE].update(caller, session_ref(request), SessionSpec.parse(body))
-    return json_response(with_url(request, session))
+    return json_response(with_url(base_url(request), session))
 
 
 @routes.delete("/sessions/{id}")
