@@ -1,9 +1,26 @@
 """The options that make a daemon one of a fleet."""
 
-from sandboxd.server.options import Options
+import os
+from typing import Annotated
+
+from pydantic import Field
+
+from sandboxd.server.options import Options, option
+
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+PodName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*-[0-9]+$", max_length=63)]
 
 
 class FleetOptions(Options):
+    fleet_pod: PodName | None = option(None, "NAME", "this pod's name, to join its StatefulSet's fleet")
+
     def node_name(self) -> str:
         """This node's name in its fleet. A single node has none."""
-        return ""
+        return self.fleet_pod or ""
+
+    def fleet_secrets(self, key_file: str | None) -> list[str]:
+        """Whole volumes, because the kubelet renews a secret by writing it to a new folder beside the old."""
+        if not self.fleet_pod:
+            return []
+        volume = os.path.dirname(key_file or "")
+        return [SERVICE_ACCOUNT, *([volume] if os.path.islink(f"{volume}/..data") else [])]
