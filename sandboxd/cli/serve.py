@@ -1,7 +1,6 @@
 """`sandboxd serve`, and the daemon's options as flags."""
 
 import argparse
-import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,10 +29,13 @@ def config_of(arguments: Arguments) -> Config:
 
 
 def _serve(arguments: Arguments) -> None:
-    from sandboxd.server import daemon  # the other commands that take these flags need no aiohttp
+    # The other commands that take these flags need no aiohttp.
+    from sandboxd.cli import logs
+    from sandboxd.server import daemon
 
-    logging.basicConfig(format="sandboxd: %(message)s", level=logging.INFO)
-    uvloop.run(daemon.serve(config_of(arguments)))
+    config = config_of(arguments)
+    logs.set_up(config.log_level, config.log_format)
+    uvloop.run(daemon.serve(config, lambda: config_of(arguments)))
 
 
 COMMANDS = {"serve": Command(_serve, config_flags)}

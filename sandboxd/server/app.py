@@ -7,16 +7,17 @@ from aiohttp import web
 from sandboxd.errors import MethodNotAllowed, NotFound, Unavailable
 from sandboxd.policy.caller import Caller
 from sandboxd.server import routes, transfers
-from sandboxd.server.http import NODE, TOKENS, endpoint, error_response, json_response
+from sandboxd.server.http import NODE, PUBLIC_URL, TOKENS, endpoint, error_response, json_response
 from sandboxd.server.idempotency import ANSWERS, Answers
 from sandboxd.server.tokens import Tokens
 from sandboxd.sessions.node import Node
 from sandboxd.wire import openapi
 
 
-def make_app(node: Node, tokens: Tokens) -> web.Application:
+def make_app(node: Node, tokens: Tokens, public_url: str | None) -> web.Application:
     app = web.Application()
     app[NODE], app[TOKENS], app[ANSWERS] = node, tokens, Answers()
+    app[PUBLIC_URL] = public_url or ""
     app.add_routes(
         [*routes.routes, *transfers.routes, web.get("/healthz", _health), web.get("/openapi.json", _openapi)]
     )

@@ -1,11 +1,11 @@
 """The daemon's options. Each is a flag, a `SANDBOXD_<NAME>` variable and a key of the config file.
 
-A flag beats a variable, which beats the file.
+A flag beats a variable, which beats the file, which beats a systemd credential.
 """
 
 import os
 import tomllib
-from typing import Annotated, Any, Self, get_origin
+from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import Field
 
@@ -15,15 +15,22 @@ from sandboxd.paths import default_state_dir
 from sandboxd.policy import Policy, as_ceiling, load_profile, with_hosts
 from sandboxd.policy.model import Duration, HostEntry, Size
 from sandboxd.policy.profiles import profile_files
+from sandboxd.server import systemd
 from sandboxd.server.fleet.options import FleetOptions
 from sandboxd.server.options import LISTED, BaseUrl, Count, Path, option
 from sandboxd.server.oversight.options import OversightOptions
 from sandboxd.sessions.settings import Settings
 
+SYSTEM_FILE = "/etc/sandboxd/config.toml"
+
 
 class Config(FleetOptions, OversightOptions):
     config: Path | None = option(None, "FILE", "a TOML file of these options")
-    listen: Annotated[list[str], LISTED] = option(["127.0.0.1:7411"], "ADDRESS", "HOST:PORT or unix:PATH")
+    listen: Annotated[list[str], LISTED, Field(min_length=1)] = option(
+        ["127.0.0.1:7411"], "ADDRESS", "HOST:PORT or unix:PATH"
+    )
+    tls_cert: Path | None = option(None, "FILE", "a PEM certificate chain, to serve HTTPS")
+    tls_key: Path | None = option(None, "FILE", "its PEM key, unless that is in the same file")
     insecure_http: bool = option(False, "", "serve plain HTTP beyond loopback, behind a proxy that does TLS")
     public_url: BaseUrl | None = option(None, "URL", "where callers reach this node, for session URLs")
     profile: str = option("worktree", "NAME|FILE", "the ceiling")
@@ -33,6 +40,7 @@ class Config(FleetOptions, OversightOptions):
     state_dir: Path = Field(
         default_factory=default_state_dir, title="DIR", description="sessions, keys and tokens"
     )
+    token_file: Path | None = option(None, "FILE", "a file that holds the operator's token")
     key_file: Path | None = option(None, "FILE", "signing keys, one a line; the first signs")
     max_sessions: Count = option(Settings.max_sessions, "N", "sessions on the node")
     max_sessions_per_subject: Count = option(
@@ -46,6 +54,12 @@ class Config(FleetOptions, OversightOptions):
     drain: Duration = option("30s", "TIME", "how long calls in flight may go on after SIGTERM")
     disk_reserve: Size | None = option(None, "SIZE", "disk to keep free: 1GiB, or a tenth of a smaller disk")
     landlock_abi: Count | None = option(None, "N", "use no more of Landlock than an older kernel has")
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "LEVEL", "debug (every request), info, warning or error"
+    )
+    log_format: Literal["auto", "text", "json"] = option(
+        "auto", "FORM", "text, json, or auto for text on a terminal"
+    )
 
     @classmethod
     def load(cls, flags: dict[str, Any]) -> Self:
@@ -56,7 +70,13 @@ class Config(FleetOptions, OversightOptions):
             for name, value in source.items()
             if value not in (None, "")
         }
-        return cls.parse((cls._read(given["config"]) if "config" in given else {}) | given, profile=True)
+        if os.geteuid() == 0 and os.path.exists(SYSTEM_FILE):
+            given.setdefault("config", SYSTEM_FILE)
+        in_file = cls._read(os.path.expanduser(given["config"])) if "config" in given else {}
+        config = cls.parse(dict(systemd.credentials()) | in_file | given, profile=True)
+        if config.tls_key and not config.tls_cert:
+            raise BadRequest("--tls-key needs --tls-cert")
+        return config
 
     @classmethod
     def is_list(cls, name: str) -> bool:
@@ -74,13 +94,21 @@ class Config(FleetOptions, OversightOptions):
             raise BadRequest(f"{file}: {getattr(error, 'strerror', None) or error}") from None
         # A relative path in the file is relative to the file.
         for name, value in values.items():
-            is_path = cls.model_fields[name].title in ("FILE", "DIR") or (name == "profile" and "." in value)
+            is_path = cls.model_fields[name].title in ("FILE", "DIR") or (
+                name == "profile" and {*value} & {*"./"}
+            )
             if is_path:
                 values[name] = os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(value))
         return values
 
     def ceiling(self) -> Policy:
         return as_ceiling(with_hosts(load_profile(self.profile), self.allow))
+
+    def secret_files(self) -> tuple[str, ...]:
+        """Every file that an option names. No sandbox may read one."""
+        named = [value for name, value in self if value and type(self).model_fields[name].title == "FILE"]
+        files = [*named, *(file for _, file in systemd.credentials())]
+        return (*files, *(volume for file in (None, *files) for volume in self.fleet_secrets(file)))
 
     def settings(self) -> Settings:
         workspace = self.workspace and os.path.realpath(self.workspace)
@@ -94,7 +122,7 @@ class Config(FleetOptions, OversightOptions):
             workspace=workspace,
             name=self.node_name(),
             protect=tuple(profile_files(self.profile)),
-            hide=tuple(filter(None, [self.config, self.key_file])),
+            hide=self.secret_files(),
             max_sessions=self.max_sessions,
             max_sessions_per_subject=self.max_sessions_per_subject,
             max_commands=self.max_commands,

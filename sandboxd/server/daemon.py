@@ -1,48 +1,68 @@
-"""The daemon's life: put the parts together, listen, and drain when told to stop."""
+"""The daemon's life: put the parts together, listen, reload on SIGHUP, and drain when told to stop."""
 
 import asyncio
 import contextlib
 import logging
-import os
 import resource
 import signal
-import socket
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 from aiohttp import web
 
 from sandboxd.egress.credentials import secret_of
-from sandboxd.errors import BadRequest, describe
-from sandboxd.policy import hosts
-from sandboxd.server import mcp
+from sandboxd.errors import BadRequest
+from sandboxd.server import access, listeners, mcp, systemd, tls
 from sandboxd.server.app import finish_app, make_app
 from sandboxd.server.config import Config
-from sandboxd.server.http import PUBLIC_URL
+from sandboxd.server.connections import Door
+from sandboxd.server.draining import drain
+from sandboxd.server.metrics import Metrics
 from sandboxd.server.oversight import wiring as oversight
-from sandboxd.server.signing import MAX_LENGTH
-from sandboxd.server.tokens import Tokens, fixed_token
+from sandboxd.server.reload import Reloader
+from sandboxd.server.tokens import MIN_FIXED, Tokens, fixed_token
 from sandboxd.sessions.node import Node
 from sandboxd.sessions.store import Store
 
-_BACKLOG = 4096
+_MACOS_OPEN_MAX = 10240  # its real bound, whatever it reports
 log = logging.getLogger("sandboxd")
 
 
-async def serve(config: Config) -> None:
-    fixed, settings, stop = fixed_token(), config.settings(), asyncio.Event()
+class Signals:
+    """Caught from the start, so that one sent early waits its turn. A second SIGTERM means "now"."""
+
+    def __init__(self) -> None:
+        self.stop, self.stop_now, self.reload = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, self.reload.set)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(
+                number, lambda: (self.stop_now if self.stop.is_set() else self.stop).set()
+            )
+
+
+async def serve(config: Config, load: Callable[[], Config]) -> None:
+    """`load` reads the options again."""
+    signals, manager = Signals(), systemd.Manager()
+    fixed, settings = _operator_token(config), config.settings()
     for credential in settings.ceiling.network.credentials:
         secret_of(credential)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     _raise_descriptor_limit()
+    door = Door(tls.load_context(config))
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(asyncio.create_task(manager.feed_watchdog()).cancel)
         store = stack.enter_context(contextlib.closing(Store(config.state_dir)))
+        sockets = stack.enter_context(listeners.listening(config, manager.sockets))
         node = await Node.open(settings, store, oversight.overseers(config, store))
         stack.push_async_callback(node.close)
+        node.overseers.append(metrics := Metrics(node, door))
         tokens = Tokens(node, config.key_file, fixed)
         stack.callback(asyncio.create_task(tokens.follow_ledger()).cancel)
-        app = make_app(node, tokens)
-        app[PUBLIC_URL] = config.public_url or ""
+
+        app = make_app(node, tokens, config.public_url)
+        access.watch(app, metrics.responses)
+        metrics.add_routes(app)
         oversight.add_routes(app)
         mcp.add_routes(app)
         if config.node_name():
@@ -50,42 +70,60 @@ async def serve(config: Config) -> None:
 
             await stack.enter_async_context(join(app, config))
         finish_app(app)
-        runner = web.AppRunner(
-            app,
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=config.drain / 2000,  # aiohttp waits this long twice
-            max_field_size=MAX_LENGTH + 100,
-            max_line_size=MAX_LENGTH,
-        )
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        _announce(node, tokens, [await _listen(runner, address) for address in config.listen])
-        await stop.wait()
-        node.draining = True
-        log.info("stopping: calls in flight have %g seconds", config.drain / 1000)
+        assert runner.server
+        door.open(runner.server, sockets)
+        stack.callback(door.close)
+
+        reloader = Reloader(config, load, node, tokens, door)
+        reloading = asyncio.create_task(_reload_on(signals.reload, reloader, metrics, manager))
+        urls = [listeners.url_of(listener, bool(door.tls)) for listener in sockets]
+        manager.notify(READY=1, STATUS=_announce(node, tokens, urls))
+        await signals.stop.wait()
+
+        reloading.cancel()
+        seconds = config.drain / 1000
+        log.info("stopping: calls in flight have %g seconds", seconds)
+        manager.notify(STOPPING=1, STATUS="draining", EXTEND_TIMEOUT_USEC=int((seconds + 30) * 1e6))
+        if manager.sockets:  # systemd keeps them open, so a new caller waits for the next daemon
+            door.close()
+        await app.shutdown()
+        if cut := await drain(node, door, seconds, signals.stop_now):
+            log.warning("calls that were cut short: %d", cut)
 
 
-async def _listen(runner: web.AppRunner, address: str) -> str:
-    """Start listening, and return the URL."""
+async def _reload_on(
+    asked: asyncio.Event, reloader: Reloader, metrics: Metrics, manager: systemd.Manager
+) -> None:
+    while await asked.wait():
+        asked.clear()
+        manager.notify(RELOADING=1)
+        kept = await reloader.reload()
+        metrics.reloads["failed" if kept else "ok"] += 1
+        summary = f"reloaded all but the {' and the '.join(kept)}" if kept else "reloaded"
+        log.log(logging.WARNING if kept else logging.INFO, "%s", summary)
+        manager.notify(READY=1, STATUS=summary)
+
+
+def _operator_token(config: Config) -> str | None:
+    token = fixed_token()
+    if not config.token_file:
+        return token
+    if token:
+        raise BadRequest(f"SANDBOXD_TOKEN is set, and so is the token file {config.token_file}; give one")
     try:
-        if address.startswith("unix:"):
-            path = os.path.abspath(address.removeprefix("unix:"))
-            with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(path) == 0:
-                    raise BadRequest(f"--listen: something else is listening on {path}")
-            await web.UnixSite(runner, path, backlog=_BACKLOG).start()
-            return f"unix:{path}"
-        host, _, port = address.rpartition(":")
-        if not (host and port.isdigit() and int(port) < 65536):
-            raise BadRequest(f"--listen: {address!r} is not HOST:PORT or unix:PATH")
-        await web.TCPSite(runner, host.strip("[]"), int(port), backlog=_BACKLOG).start()
-    except OSError as error:
-        raise describe(error, f"listen on {address}") from None
-    return f"http://{hosts.join_port(*runner.addresses[-1][:2])}"
+        token = Path(config.token_file).read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "not UTF-8 text")
+        raise BadRequest(f"cannot read {config.token_file}: {reason}") from None
+    if len(token) < MIN_FIXED or not token.isprintable():
+        raise BadRequest(f"{config.token_file} must hold one line of {MIN_FIXED} characters or more")
+    return token
 
 
-def _announce(node: Node, tokens: Tokens, urls: list[str]) -> None:
+def _announce(node: Node, tokens: Tokens, urls: list[str]) -> str:
     backend = node.host.backend
     for gap in node.enforced["gaps"]:
         log.warning("not enforced: %s", gap)
@@ -97,10 +135,11 @@ def _announce(node: Node, tokens: Tokens, urls: list[str]) -> None:
         log.info("the token is in %s", tokens.file)
         if sys.stderr.isatty():
             print(f"\n  export SANDBOX_URL={urls[0]} SANDBOX_TOKEN={tokens.fixed}\n", file=sys.stderr)
-    log.info("listening on %s with the %s backend", " ".join(urls), backend.name)
+    log.info("%s", status := f"listening on {' '.join(urls)} with the {backend.name} backend")
+    return status
 
 
 def _raise_descriptor_limit() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError):  # macOS has a lower bound than the one it reports
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = max(soft, min(hard, _MACOS_OPEN_MAX)) if sys.platform == "darwin" else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

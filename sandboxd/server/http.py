@@ -4,7 +4,8 @@ import asyncio
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -12,6 +13,7 @@ from pydantic_core import from_json, to_json
 
 from sandboxd.errors import BadRequest, Denied, SandboxError, TooLarge, Unauthorized, describe
 from sandboxd.policy.caller import Caller
+from sandboxd.server.connections import Connection
 from sandboxd.server.tokens import Tokens
 from sandboxd.sessions.node import Node
 from sandboxd.wire.base import MAX_BODY
@@ -19,6 +21,7 @@ from sandboxd.wire.base import MAX_BODY
 NODE = web.AppKey("node", Node)
 TOKENS = web.AppKey("tokens", Tokens)
 PUBLIC_URL = web.AppKey("public_url", str)
+REQUEST_ID = ContextVar("request_id", default="")
 STALL_SECONDS = 60
 log = logging.getLogger("sandboxd")
 
@@ -48,7 +51,21 @@ def authenticate(request: web.Request) -> Caller:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token:
         raise Unauthorized("a token is required: send the header Authorization: Bearer TOKEN")
-    return request.app[TOKENS].authenticate(token.strip())
+    return vouch(request, request.app[TOKENS].authenticate(token.strip()))
+
+
+def vouch(request: web.Request, caller: Caller) -> Caller:
+    """The request has proved who sent it, so its connection is no stranger's."""
+    connection_of(request).vouch(caller)
+    return caller
+
+
+def connection_of(request: web.Request) -> Connection:
+    return cast(Connection, request.protocol)
+
+
+def request_id(request: web.Request) -> str:
+    return connection_of(request).request_id
 
 
 def base_url(request: web.Request) -> str:

@@ -1,0 +1,88 @@
+"""The sockets that the daemon listens on: its own, or those that systemd passed."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+from sandboxd.errors import BadRequest, describe
+from sandboxd.policy import hosts
+from sandboxd.server.config import Config
+
+_BACKLOG = 4096
+
+
+@contextlib.contextmanager
+def listening(config: Config, inherited: list[socket.socket]) -> Iterator[list[socket.socket]]:
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(listener) for listener in inherited]
+        for address in [] if inherited else config.listen:
+            try:
+                listeners += (_bind_unix if address.startswith("unix:") else _bind_tcp)(address, stack)
+            except OSError as error:
+                raise describe(error, f"listen on {address}") from None
+        for listener in listeners:
+            if _is_exposed(listener) and not (config.tls_cert or config.insecure_http):
+                raise BadRequest(
+                    f"{url_of(listener, tls=False)} is beyond loopback, where tokens would travel in the "
+                    "clear; give --tls-cert and --tls-key, or --insecure-http behind a proxy that does TLS"
+                )
+        for listener in listeners:
+            listener.listen(_BACKLOG)
+            listener.setblocking(False)
+        yield listeners
+
+
+def url_of(listener: socket.socket, tls: bool) -> str:
+    address = listener.getsockname()
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{os.fsdecode(address)}"
+    return f"{'https' if tls else 'http'}://{hosts.join_port(*address[:2])}"
+
+
+def _is_exposed(listener: socket.socket) -> bool:
+    return (
+        listener.family != socket.AF_UNIX and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    )
+
+
+def _bind_tcp(address: str, stack: contextlib.ExitStack) -> list[socket.socket]:
+    """A name, such as localhost, may stand for several addresses."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise BadRequest(f"--listen: {address!r} is not HOST:PORT or unix:PATH")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        raise BadRequest(f"--listen: {host!r} is not an address or a known name") from None
+    listeners = []
+    for family, where in dict.fromkeys((family, where) for family, *_, where in found):
+        listeners.append(listener := stack.enter_context(socket.socket(family)))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind(where)
+    return listeners
+
+
+def _bind_unix(address: str, stack: contextlib.ExitStack) -> list[socket.socket]:
+    path = os.path.abspath(address.removeprefix("unix:"))
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            if probe.connect_ex(path) == 0:
+                raise BadRequest(f"--listen: something else is listening on {path}")
+        except OSError as error:
+            raise BadRequest(f"--listen: {path}: {error}") from None
+    _remove_socket(path)
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(path)
+    stack.callback(_remove_socket, path)
+    return [listener]
+
+
+def _remove_socket(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if stat.S_ISSOCK(os.lstat(path).st_mode):
+            os.unlink(path)

@@ -1,0 +1,89 @@
+"""SIGHUP: read the ceiling, the certificate and the signing keys again. Each that is bad stays as it was."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from sandboxd.egress.credentials import secret_of
+from sandboxd.errors import GuestLost, SandboxError
+from sandboxd.policy import Policy
+from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.server import tls
+from sandboxd.server.config import Config
+from sandboxd.server.connections import Door
+from sandboxd.server.tokens import Tokens
+from sandboxd.sessions.grants import Ceiling
+from sandboxd.sessions.node import Node
+from sandboxd.sessions.session import Session
+from sandboxd.sessions.settings import Settings
+
+RELOADED = ("profile", "allow", "tls_cert", "tls_key")
+log = logging.getLogger("sandboxd")
+
+
+class Reloader:
+    def __init__(
+        self, config: Config, load: Callable[[], Config], node: Node, tokens: Tokens, door: Door
+    ) -> None:
+        self._config, self._load = config, load
+        self._node, self._tokens, self._door = node, tokens, door
+        self._kept: list[str] = []
+
+    async def reload(self) -> list[str]:
+        """Returns the parts that were kept as they were."""
+        self._kept = []
+        with self._part("options"):
+            self._config = self._read_options()
+        with self._part("certificate"):
+            self._door.tls = tls.load_context(self._config) or self._door.tls
+        with self._part("signing keys"):
+            self._tokens.reload_keys()
+        # Whatever becomes of the profile, a renewed key may lie in a new place, and must be hidden there.
+        node, old = self._node, self._node.settings
+        settings = replace(old, hide=tuple({*old.hide, *self._config.secret_files()}))
+        with self._part("profile"):
+            fresh = self._config.settings()
+            proposed = replace(settings, ceiling=fresh.ceiling, protect=tuple({*old.protect, *fresh.protect}))
+            for credential in fresh.ceiling.network.credentials:
+                secret_of(credential)
+            if fresh.ceiling != old.ceiling:
+                node.enforced = await self._prove(proposed)
+            settings = proposed
+        with self._part("guards"):
+            node.settings = node.host.settings = settings
+            await node.set_ceiling(settings.ceiling)
+        return self._kept
+
+    def _read_options(self) -> Config:
+        old, new = self._config, self._load()
+        changes = {name: value for name, value in new if value != getattr(old, name)}
+        can_change = RELOADED if bool(old.tls_cert) == bool(new.tls_cert) else ("profile", "allow")
+        if later := [name for name in changes if name not in can_change]:
+            log.warning("a change of %s takes a restart", ", ".join(later))
+        return old.model_copy(update={name: changes[name] for name in can_change if name in changes})
+
+    async def _prove(self, settings: Settings) -> dict[str, Any]:
+        """A ceiling under which no guest can start is as bad as a file that cannot be read."""
+        node = self._node
+        host = replace(node.host, settings=settings, ceiling=Ceiling(settings.ceiling, settings))
+        session = Session(host, node.sessions.draft(DEFAULT, None, Policy(), {}, None).record)
+        node.store.create(session.id)
+        try:
+            scope = session.scope(Caller())
+            return (await session.guest(scope, scope.key())).cell.enforced
+        finally:
+            await session.close(GuestLost("the probe is over"))
+            node.store.discard(session.id)
+
+    @contextlib.contextmanager
+    def _part(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._kept.append(name)
+            is_expected = isinstance(error, SandboxError | OSError)
+            log.error(
+                "kept the old %s: %s", name, error if is_expected else "a fault", exc_info=not is_expected
+            )

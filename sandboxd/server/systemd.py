@@ -1,0 +1,66 @@
+"""What systemd gives a service and expects of it: sockets, credentials, readiness and signs of life."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from sandboxd.errors import BadRequest
+
+_FIRST_DESCRIPTOR = 3
+_CREDENTIAL_STORE = "/etc/credstore"
+# The option that each credential stands in for.
+CREDENTIALS = {"token_file": "sandboxd.token", "key_file": "sandboxd.keys"}
+
+
+def credentials() -> list[tuple[str, str]]:
+    """Options and their files: the originals, for `sudo sandboxd token`, and then the service's copies."""
+    folders = [_CREDENTIAL_STORE if os.geteuid() == 0 else None, os.environ.get("CREDENTIALS_DIRECTORY")]
+    files = [
+        (option, f"{folder}/{name}") for folder in folders if folder for option, name in CREDENTIALS.items()
+    ]
+    return [(option, file) for option, file in files if os.path.exists(file)]
+
+
+class Manager:
+    """Under no service manager, it does nothing. Its variables leave the environment."""
+
+    def __init__(self) -> None:
+        names = (
+            "NOTIFY_SOCKET",
+            "WATCHDOG_USEC",
+            "WATCHDOG_PID",
+            "LISTEN_FDS",
+            "LISTEN_PID",
+            "LISTEN_FDNAMES",
+        )
+        given, own = {name: os.environ.pop(name, "") for name in names}, str(os.getpid())
+        self._address = given["NOTIFY_SOCKET"]
+        self._watchdog = int(given["WATCHDOG_USEC"] or 0) / 1e6 if given["WATCHDOG_PID"] in ("", own) else 0
+        count = int(given["LISTEN_FDS"] or 0) if given["LISTEN_PID"] == own else 0
+        self.sockets = [_adopt(_FIRST_DESCRIPTOR + index) for index in range(count)]
+
+    def notify(self, **fields: object) -> None:
+        if not self._address:
+            return
+        address = f"\0{self._address[1:]}" if self._address.startswith("@") else self._address
+        message = "\n".join(f"{name}={' '.join(str(value).split())}" for name, value in fields.items())
+        # A manager that is gone or busy must not stop the daemon; its watchdog is the judge of silence.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, contextlib.suppress(OSError):
+            channel.sendto(message.encode(errors="replace"), socket.MSG_DONTWAIT, address)
+
+    async def feed_watchdog(self) -> None:
+        """From the event loop, so that a stuck loop is what it catches."""
+        while self._watchdog:
+            self.notify(WATCHDOG=1)
+            await asyncio.sleep(self._watchdog / 3)
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    if listener.type != socket.SOCK_STREAM or not listener.getsockopt(
+        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    ):
+        raise BadRequest("the socket unit must use ListenStream= and Accept=no")
+    return listener
