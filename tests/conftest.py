@@ -13,6 +13,7 @@ import pytest
 
 from sandboxd.removal import remove_tree
 from tests.rig.daemon import Daemon
+from tests.rig.docker import docker_engine  # noqa: F401
 from tests.rig.flavour import Flavour
 
 _RIG = Path(__file__).with_name("rig")

@@ -7,6 +7,9 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakSet
+
+_reported: WeakSet[socket.socket] = WeakSet()
 
 
 class Job(NamedTuple):
@@ -63,7 +66,10 @@ def receive_order(daemon: socket.socket) -> dict[str, Any]:
 
 
 def report(daemon: socket.socket, facts: dict[str, Any], fds: Sequence[int] = ()) -> None:
-    socket.send_fds(daemon, [json.dumps(facts).encode()], fds)
+    """Only the first report is sent: after it, the socket is the guest's channel."""
+    if daemon not in _reported:
+        _reported.add(daemon)
+        socket.send_fds(daemon, [json.dumps(facts).encode()], fds)
 
 
 def _refuse(daemon: socket.socket, error: BaseException) -> None:

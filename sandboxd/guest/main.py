@@ -1,10 +1,12 @@
 """The guest's life: take its settings from the daemon, then serve calls until the channel closes."""
 
 import contextlib
+import heapq  # noqa: F401  (Counter imports it late)
 import os
 import resource
 import signal
 import socket
+import warnings
 import zlib  # noqa: F401  (tarfile imports it late)
 from collections.abc import Callable
 from encodings import ascii, utf_8_sig  # noqa: F401  (codecs are imported late too)
@@ -32,6 +34,7 @@ def serve(incoming: int, outgoing: int, proxy: socket.socket | None = None) -> N
                 signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.umask(0o022)
+    warnings.simplefilter("ignore")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError):  # macOS has a lower bound than the one it reports
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard % (1 << 64), _DESCRIPTORS), hard))

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import signal
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,11 +41,13 @@ def glob(reach: Reach, start: str, request: Request) -> dict[str, Any]:
 
 def grep(reach: Reach, start: str, request: Request) -> dict[str, Any]:
     def matches() -> Iterator[dict[str, Any]]:
+        # re would read the POSIX class in `[[:digit:]]` as something else, with only a warning.
+        warnings.simplefilter("error", FutureWarning)
         try:
             text = re.escape(request["pattern"]) if request["literal"] else request["pattern"]
             pattern = re.compile(text, re.MULTILINE | (re.IGNORECASE if request["ignore_case"] else 0))
-        except (re.error, RecursionError, OverflowError) as error:
-            raise BadRequest(f"pattern: not a regular expression ({error})") from None
+        except (re.error, FutureWarning, RecursionError, OverflowError) as error:
+            raise BadRequest(f"pattern: not a regular expression in Python's syntax ({error})") from None
         if not os.path.isdir(start):
             yield from _lines(start, _shown(reach, start), pattern)
             return

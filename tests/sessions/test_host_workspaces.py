@@ -1,0 +1,211 @@
+"""Invariant 5: what the host would trust in a workspace stays as it was, and so do `hide` and `protect`."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import sandboxd
+from sandboxd import errors
+from tests.rig import eventually, need_programs
+from tests.rig.daemon import processes_named, run, unique_sleep
+
+
+@pytest.fixture
+def host(flavour, scratch):
+    """Run shell text on the host, as the workspace's owner, in the scratch folder."""
+    need_programs("git")
+    flavour.own(scratch)
+    who = {f"GIT_{role}_{part}": "host" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
+
+    def run_on_host(command):
+        done = run(flavour.command("bash", "-ec", command), env=flavour.env(scratch) | who, cwd=scratch)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run_on_host
+
+
+REPOSITORY = "git init -q {0}; git -C {0} commit -q --allow-empty -m first"
+COMMIT = "echo x > new && git add new && git commit -qm second"
+
+
+def contents(folder, names):
+    return {name: (folder / name).read_bytes() if (folder / name).is_file() else None for name in names}
+
+
+def test_gits_control_files_stay_while_commit_works(start, scratch, host):
+    host(f"{REPOSITORY.format('library')}; {REPOSITORY.format('w')}; cd w")
+    host("cd w; git -c protocol.file.allow=always submodule -q add ../library lib/sub; git commit -qm sub")
+    host(
+        "cd w; mkdir .husky; touch shared.cfg; git config core.hooksPath .husky; git config include.path ../shared.cfg"
+    )
+    workspace = scratch / "w"
+    guarded = [
+        *(f".git/{name}" for name in ("config", "hooks/pre-commit", "commondir", "config.worktree")),
+        *(f".git/modules/lib/sub/{name}" for name in ("config", "hooks/post-checkout")),
+        *(".git/modules/lib/other/config", "lib/sub/.git", ".husky/pre-commit", "shared.cfg", "HEAD"),
+    ]
+    before, listing = contents(workspace, guarded), sorted(workspace.rglob("*"))
+    session = start("--workspace", workspace).client().session()
+    session.shell("true")
+    assert sorted(workspace.rglob("*")) == listing
+    assert session.shell(COMMIT).exit_code == 0
+    assert host("git -C w log -1 --format=%s") == "second\n"
+    for name in guarded:
+        session.shell(f"mkdir -p $(dirname {name}); echo '# planted' >> {name}")
+        with contextlib.suppress(PermissionError):
+            session.write(name, "# planted")
+        assert contents(workspace, guarded) == before, name
+    for parent in (".git/hooks", ".git/modules/lib", "lib", ".git"):
+        plant = "; ".join(f"echo '# planted' >> {name}" for name in guarded if name.startswith(parent))
+        session.shell(
+            f"mv {parent} moved-away && cp -r moved-away {parent} && {{ {plant}; }}; rm -rf moved-away"
+        )
+        assert contents(workspace, guarded) == before, parent
+    host("echo '# the control' >> w/.git/config")
+    assert contents(workspace, guarded) != before
+
+
+def test_what_no_mount_can_block_is_set_aside_and_reported(start, scratch, host):
+    host(REPOSITORY.format("w"))
+    session = start("--workspace", scratch / "w").client().session()
+    result = session.shell("echo ../planted > .git/commondir; chmod 555 .git")
+    (denial,) = result.denials
+    assert Path(denial["setAsideAs"]).read_text() == "../planted\n" and "set aside" in result.stderr
+    assert not (scratch / "w/.git/commondir").exists()
+
+    session.shell("(until [ -e go ]; do sleep 0.02; done; echo later > .git/commondir; touch went) &")
+    host("touch w/go")
+    eventually((scratch / "w/went").exists)
+    session.destroy()
+    assert not (scratch / "w/.git/commondir").exists()
+
+
+def test_commit_works_in_a_linked_worktree_that_the_repository_knows(start, scratch, host):
+    host(f"{REPOSITORY.format('main')}; echo secret > main/untracked; git -C main worktree add -q ../linked")
+    host("mkdir forged; cp linked/.git forged/")
+    guarded = [
+        "main/.git/config",
+        "main/.git/worktrees/linked/commondir",
+        "main/.git/hooks/pre-commit",
+        "linked/.git",
+    ]
+    before = contents(scratch, guarded)
+    session = start("--workspace", scratch / "linked").client().session()
+    assert session.shell(COMMIT).exit_code == 0
+    assert host("git -C main log -1 --format=%s linked") == "second\n"
+    assert session.shell(f"cat {scratch}/main/untracked").stdout == ""
+    for name in guarded:
+        session.shell(f"echo '# planted' >> {scratch}/{name}")
+    assert contents(scratch, guarded) == before
+    forged = start("--workspace", scratch / "forged").client().session()
+    assert forged.shell(f"cat {scratch}/main/.git/HEAD").stdout == ""
+
+
+def test_a_repository_that_the_host_makes_later_is_guarded_too(start, scratch, host):
+    session = start("--workspace", scratch).client().session()
+    session.shell("true")
+    host("git init -q")
+    before = (scratch / ".git/config").read_text()
+    session.shell("echo '# planted' >> .git/config")
+    assert (scratch / ".git/config").read_text() == before
+
+
+def test_protect_holds_through_the_hosts_changes(start, scratch, host):
+    host("mkdir ci; echo one > ci/run")
+    session = (
+        start("--workspace", scratch, profile='[filesystem]\nprotect = ["ci/run", "Makefile"]\n')
+        .client()
+        .session()
+    )
+
+    def attack(name):
+        session.shell(f"echo planted >> {name}; rm -f {name}")
+        for call in (
+            lambda: session.write(name, "x"),
+            lambda: session.rm(name),
+            lambda: session.move(name, "x"),
+        ):
+            with pytest.raises(PermissionError):
+                call()
+        return (scratch / name).read_text()
+
+    assert attack("ci/run") == "one\n"
+    with pytest.raises(PermissionError):
+        session.rm("ci", recursive=True)
+    host("for n in 1 2; do echo two > new; mv new ci/run; done; echo made > Makefile")
+    assert (attack("ci/run"), attack("Makefile")) == ("two\n", "made\n")
+    assert session.shell("touch ci/other").exit_code == 0
+
+
+@pytest.mark.backends("linux", "container")
+def test_hide_holds_through_the_hosts_changes(start, scratch, host):
+    host("mkdir -p keys conf; echo secret > keys/k; echo secret > conf/real; ln -s conf/real .env")
+    session = (
+        start("--workspace", scratch, profile='[filesystem]\nhide = [".env", "keys", "conf/later"]\n')
+        .client()
+        .session()
+    )
+
+    def leaks():
+        tries = "chmod -R u+rwx .; mv conf c; ln conf/real h; cat .env h keys/k c/* conf/*; grep -r secret ."
+        for name in (".env", "keys/k", "conf/real", "conf/later"):
+            with pytest.raises(PermissionError):
+                session.read(name)
+        archive = b"".join(
+            event.get("data", b"")
+            for event in session.transport.events(session.transfer("GET", "/archive", "."))
+        )
+        return "secret" in session.shell(tries).stdout or session.grep("secret") or b"secret" in archive
+
+    assert not leaks()
+    host(
+        "echo secret > new; mv new conf/real; echo secret > conf/later; rm -r keys; mkdir keys; echo secret > keys/k"
+    )
+    assert not leaks()
+    session.shell("chmod 0 conf")
+    session.destroy()
+    assert "secret" not in session.shell("chmod 755 conf; cat conf/*").stdout
+    assert host("chmod 755 conf; cat .env") == "secret\n"
+
+
+@pytest.mark.backends("linux")
+def test_guarding_anew_spares_running_processes(start, scratch, host):
+    host(REPOSITORY.format("."))
+    session, marker = start("--workspace", scratch).client().session(), unique_sleep()
+    session.spawn(["sleep", marker])
+    host("git config user.name replaced")
+    assert session.shell("git config user.name; echo >> .git/config").exit_code == 1
+    assert processes_named(marker)
+
+
+def test_the_profile_is_protected_inside_a_workspace(start, scratch, host):
+    host("mkdir w; echo '# mine' > w/base.toml")
+    session = (
+        start("--workspace", scratch / "w", profile=f'extends = "{scratch}/w/base.toml"\n').client().session()
+    )
+    session.shell("echo '[network]' >> base.toml; rm -f base.toml")
+    assert (scratch / "w/base.toml").read_text() == "# mine\n"
+
+
+@pytest.mark.backends("linux")
+def test_sandboxds_own_code_is_protected_inside_a_workspace(flavour, scratch):
+    checkout, workspace = Path(sandboxd.__file__).parents[1], scratch / "w"
+    for name in ("sandboxd", "profiles"):
+        shutil.copytree(checkout / name, workspace / name)
+    flavour.own(scratch)
+    plant = "touch sandboxd/planted.py profiles/planted.toml free"
+    program = f"import sandboxd; sandboxd.local().shell({plant!r})"
+    done = run(flavour.command("python", "-c", program), env=flavour.env(scratch), cwd=workspace)
+    assert done.returncode == 0, done.stderr
+    assert (workspace / "free").exists() and not list(workspace.rglob("planted.*"))
+
+
+def test_a_ceilings_grant_cannot_be_redirected_from_the_workspace(scratch):
+    (scratch / "w").mkdir()
+    os.symlink(scratch, scratch / "w" / "data")
+    with pytest.raises(errors.ExceedsCeiling, match="a link that a sandbox can change"):
+        sandboxd.local(scratch / "w", profile={"filesystem": {"read": [f"{scratch}/w/data"]}})
