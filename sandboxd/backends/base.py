@@ -11,6 +11,15 @@ from sandboxd.paths import within
 from sandboxd.policy.model import Limits, Policy
 
 USER = "sandbox"
+HOME = f"/home/{USER}"
+# For a backend that builds the root: what stands in for the host's own, with the ids still to fill in.
+FILES = {
+    "/etc/passwd": f"{USER}:x:{{uid}}:{{gid}}::{HOME}:/bin/sh\n"
+    "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n",
+    "/etc/group": f"{USER}:x:{{gid}}:\nroot:x:0:\nnogroup:x:65534:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost\n",
+    "/etc/resolv.conf": "",
+}
 # The uids of sessions under a root daemon: a range that neither distributions nor systemd hand out.
 UIDS = range(0x7000_0000, 0x7FFE_0000)
 
@@ -85,6 +94,8 @@ class Cell(abc.ABC):
     socket: socket.socket
     view: View
     enforced: dict[str, Any]
+    # Whether a new guest would find every file as this one leaves it.
+    disposable = True
 
     async def cover(self, guards: list[Guard]) -> bool:
         """Guard these paths as they are now. False means that it takes a new guest."""
@@ -107,6 +118,8 @@ class Backend(abc.ABC):
     remaps: ClassVar[bool] = True
     # Whether the kernel keeps commands from changing a guarded path that exists.
     covers: ClassVar[bool] = True
+    # Whether that holds for a guarded path that is itself a link.
+    covers_links: ClassVar[bool] = True
 
     @abc.abstractmethod
     def __init__(self, options: Options) -> None: ...

@@ -19,7 +19,7 @@ BACKENDS = {
 def candidates(name: str, ceiling: Policy) -> list[str]:
     if name == "auto":
         native = {"linux": ["linux", "landlock"], "darwin": ["seatbelt"]}.get(sys.platform, [])
-        return [*([] if ceiling.image else native), "container"]
+        return [*([] if ceiling.images else native), "container"]
     if name not in BACKENDS:
         raise BadRequest(f"no backend {name!r}; {suggest(name, ['auto', *BACKENDS])}")
     return [name]

@@ -149,15 +149,17 @@ class Guest:
             self._unreported += self._warden.undo(changed)
         self.suspect = self.suspect and not self.is_idle
 
-    async def guard_anew(self) -> None:
+    async def guard_anew(self, reloaded: bool = False) -> None:
         """Guard what the host has changed. Where a live guest cannot, this one ends."""
         async with self._guarding:
             try:
                 self.undo_changes()
-                if self.ending or not self._warden.changed():
+                if self.ending or not (reloaded or self.is_stale()):
                     return
                 warden = self._survey()
                 warden.keep_only(lambda guard: bool(self.cell.view.locate([guard])))
+                if warden.watch.guards == self._warden.watch.guards and not self.is_stale():
+                    return
                 if await self.cell.cover(warden.watch.guards):
                     await self.ask("guard", **self._guarded(warden.watch))
                     self._warden = warden

@@ -22,6 +22,7 @@ from sandboxd.policy.narrowing import widening
 from sandboxd.sessions import calls, startup, upkeep
 from sandboxd.sessions.calls import Call, Exchange
 from sandboxd.sessions.grants import Ceiling
+from sandboxd.sessions.guest import Guest
 from sandboxd.sessions.registry import Registry, check_name, now_ms
 from sandboxd.sessions.session import Host, Session, gone
 from sandboxd.sessions.settings import Settings
@@ -222,7 +223,7 @@ class Node:
     async def update(self, caller: Caller, ref: str, spec: SessionSpec) -> Info:
         session = await self.session(caller, ref)
         record, wishes = session.record, [spec.policy] if spec.policy else []
-        act = Act("session.update", caller, session.policy, session.id)
+        act = _act_on(session, "update", caller)
 
         def check() -> None:
             self._check_manages(caller, session.policy, "change")
@@ -267,24 +268,26 @@ class Node:
         """Live sessions follow at once."""
         self.host.ceiling = Ceiling(ceiling, self.settings)
         await asyncio.gather(*(session.refresh() for session in self.sessions))
+        await asyncio.gather(*(guest.guard_anew(reloaded=True) for guest in self._guests()))
 
     async def revoke(self, tokens: set[str]) -> None:
         """End the calls and processes of these tokens and their descendants."""
         self.revoked |= tokens
-        guests = [guest for session in self.sessions for guest in session.guests.values()]
+        guests = self._guests()
         for guest in guests:
             guest.interrupt(lambda act: not tokens.isdisjoint(act.caller.lineage), _revoked())
         await asyncio.sleep(0)  # so that those calls are over, and a guest with no other can end whole
         await asyncio.gather(*(guest.kill(tokens) for guest in guests))
+
+    def _guests(self) -> list[Guest]:
+        return [guest for session in self.sessions for guest in session.guests.values()]
 
     async def _add(self, caller: Caller, session: Session) -> Session:
         """Make a drafted session exist, unless another has taken its name meanwhile."""
         if self.draining:
             raise Unavailable("the node is stopping, and takes no new sessions")
         name = session.record.name
-        async with self.overseen(
-            Act("session.create", caller, session.policy, session.id), self.disk.require
-        ):
+        async with self.overseen(_act_on(session, "create", caller), self.disk.require):
             if name and (other := self.sessions.find(caller, name)):
                 return other
             try:
@@ -297,7 +300,7 @@ class Node:
     async def _destroy(
         self, caller: Caller, session: Session, check: Callable[[], None] = lambda: None
     ) -> None:
-        async with self.overseen(Act("session.destroy", caller, session.policy, session.id), check):
+        async with self.overseen(_act_on(session, "destroy", caller), check):
             if self.sessions.remove(session):
                 await session.close(gone(session.record.name or session.id))
                 self.store.discard(session.id)
@@ -326,6 +329,11 @@ class Node:
 
 
 _UNCOUNTED = contextlib.nullcontext()
+
+
+def _act_on(session: Session, verb: str, caller: Caller) -> Act:
+    facts = {"subject": session.record.subject, "name": session.record.name}
+    return Act(f"session.{verb}", caller, session.policy, session.id, facts=facts)
 
 
 def _revoked() -> Unauthorized:

@@ -68,14 +68,18 @@ class Registry:
             self._host, Record(session_id, subject, name, uid, wish.to_wire(), labels, now, ttl and now + ttl)
         )
 
-    def add(self, session: Session) -> None:
-        settings, store = self._host.settings, self._host.store
+    def check_room(self, subject: str) -> None:
+        settings = self._host.settings
         if len(self) >= settings.max_sessions:
             raise Busy(f"the node has its limit of {settings.max_sessions} sessions; destroy some, or wait")
-        if self._by_subject[session.record.subject] >= settings.max_sessions_per_subject:
+        if self._by_subject[subject] >= settings.max_sessions_per_subject:
             raise Busy(
                 f"you have your limit of {settings.max_sessions_per_subject} sessions; destroy some, or wait"
             )
+
+    def add(self, session: Session) -> None:
+        self.check_room(session.record.subject)
+        store = self._host.store
         try:
             store.create(session.id)
             store.save(session.record)

@@ -88,5 +88,6 @@ async def release_idle_guests(sessions: Iterable[Session], idle_seconds: float) 
                 if guest.has_processes and not guest.calls:
                     await guest.activity()
                     guest.last_used = time.monotonic()
-                if guest.ending or (guest.is_idle and time.monotonic() - guest.last_used > idle_seconds):
+                unused = guest.is_idle and time.monotonic() - guest.last_used > idle_seconds
+                if guest.ending or (unused and guest.cell.disposable):
                     session.retire(guest, GuestLost("the guest was idle"))

@@ -12,8 +12,9 @@ from typing import Any
 
 from sandboxd.backends import helpers
 from sandboxd.backends.base import (
+    FILES,
+    HOME,
     UIDS,
-    USER,
     Backend,
     Cell,
     Grant,
@@ -28,16 +29,8 @@ from sandboxd.backends.toolchains import TABLE, toolchains
 from sandboxd.errors import Unenforceable
 from sandboxd.paths import within
 
-HOME = f"/home/{USER}"
 SPARES = 3
 _CAP_SYS_ADMIN = 21
-_FILES = {
-    "/etc/passwd": f"{USER}:x:{{uid}}:{{gid}}::{HOME}:/bin/sh\n"
-    "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n",
-    "/etc/group": f"{USER}:x:{{gid}}:\nroot:x:0:\nnogroup:x:65534:\n",
-    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost\n",
-    "/etc/resolv.conf": "",
-}
 
 
 def is_privileged() -> bool:
@@ -154,7 +147,7 @@ class LinuxBackend(Backend):
             "roots": [mount.target for mount in view.mounts],
             "guards": guards,
             "guarded": bool(guards) or plan.on_host,
-            "files": _FILES,
+            "files": FILES,
             "shared_memory": plan.policy.limits.memory // 2,
             "limits": group.order,
             "hardened": plan.policy.isolation == "os_hardened",
