@@ -23,13 +23,12 @@ def built_in() -> dict[str, str]:
 
 def load_profile(name_or_file: str) -> Policy:
     """The keys that a profile says, and those of what it extends."""
-    *_, policy = (policy for _, policy in _chain(name_or_file))
-    return policy
+    return _chain(_locate(name_or_file))[-1][1]
 
 
 def profile_files(name_or_file: str) -> list[str]:
     """Every file that the profile is made of."""
-    return [file for file, _ in _chain(name_or_file)]
+    return [file for file, _ in _chain(_locate(name_or_file))]
 
 
 def parse_policy(wish: object) -> Policy:
@@ -73,9 +72,8 @@ def _extend(base: Policy, policy: Policy) -> Policy:
     return Policy.saying(flat)
 
 
-def _chain(name: str, folder: str = "", depth: int = 0) -> list[tuple[str, Policy]]:
+def _chain(file: str, depth: int = 0) -> list[tuple[str, Policy]]:
     """Each file from the base profile up, with the policy so far."""
-    file = _locate(name, folder)
     try:
         with open(file, encoding="utf-8-sig") as text:
             policy = Policy.parse(tomllib.loads(text.read()), profile=True)
@@ -83,17 +81,18 @@ def _chain(name: str, folder: str = "", depth: int = 0) -> list[tuple[str, Polic
             return [(file, policy)]
         if depth == MAX_DEPTH:
             raise BadRequest(f"extends: more than {MAX_DEPTH} profiles deep; does one extend itself?")
+        base = _locate(policy.extends, os.path.dirname(file))
     except UnicodeDecodeError:
         raise BadRequest(f"{file}: not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise BadRequest(f"{file}: {error.strerror}") from None
     except ValueError as error:
         raise BadRequest(f"{file}: {error}") from None
-    chain = _chain(policy.extends, os.path.dirname(file), depth + 1)
+    chain = _chain(base, depth + 1)
     return [*chain, (file, _extend(chain[-1][1], policy))]
 
 
-def _locate(name: str, folder: str) -> str:
+def _locate(name: str, folder: str = "") -> str:
     # A bare word is never a file, so nothing in a workspace can stand in for a built-in profile.
     if "/" in name or "." in name:
         return os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
