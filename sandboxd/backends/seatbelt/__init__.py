@@ -1,0 +1,1 @@
+"""The `seatbelt` backend, for macOS: `sandbox-exec` with a profile made from the policy."""

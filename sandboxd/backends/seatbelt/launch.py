@@ -1,0 +1,69 @@
+"""Running one of sandboxd's modules under sandbox-exec, and ending what it left behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from functools import cache
+
+from sandboxd import data
+from sandboxd.backends import helpers
+from sandboxd.backends.seatbelt.rules import TABLE, Rules
+from sandboxd.errors import Unenforceable
+
+SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+
+
+@cache
+def system_folders() -> list[str]:
+    """The system, Xcode, and the code of the guest, which starts inside the sandbox."""
+    xcode = os.path.realpath(TABLE["developer_link"]).removesuffix("/Contents/Developer")
+    interpreter = (os.path.join(os.path.realpath(sys.base_prefix), name) for name in TABLE["interpreter"])
+    return [*TABLE["system"], xcode, *interpreter, data.PACKAGE]
+
+
+def confined(rules: Rules, module: str) -> list[str]:
+    """The command that runs `module.main()` under the rules."""
+    rules.allow_listing(os.path.dirname(data.PACKAGE))  # import finds a package by listing the folder above
+    _, *words = helpers.helper_command(module)
+    # Not a virtualenv's own name for the interpreter, which would make it read that virtualenv.
+    return [SANDBOX_EXEC, *rules.arguments(), os.path.realpath(sys.executable), "-B", *words]
+
+
+def refusal(complaint: str) -> Unenforceable:
+    last_line = complaint.strip().rpartition("\n")[2]
+    return Unenforceable(f"sandbox-exec could not start a guest: {last_line or 'it gave no reason'}")
+
+
+def kill_session(guest: "subprocess.Popen[bytes]") -> None:
+    """Kill a guest, the rest of its session, and the sessions of its terminals. This blocks.
+
+    The guest is reaped last, so that no other process can get its number meanwhile.
+    """
+    leaders, killed = {guest.pid}, set[int]()
+    try:
+        while True:
+            parents = _parents()
+            leaders |= {pid for pid, parent in parents.items() if parent == guest.pid}
+            if not (found := {pid for pid in parents if _session_of(pid) in leaders} - killed):
+                return
+            for pid in found:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            killed |= found
+    finally:
+        guest.kill()
+        guest.wait()
+
+
+def _parents() -> dict[int, int]:
+    listing = subprocess.check_output(["/bin/ps", "-A", "-o", "pid=", "-o", "ppid="], env={})
+    return {int(pid): int(parent) for pid, parent in map(bytes.split, listing.splitlines())}
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None

@@ -1,0 +1,59 @@
+"""The proof, at each start, that this Mac's Seatbelt obeys a profile of ours. Every target is its own."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from sandboxd.backends import helpers
+from sandboxd.backends.base import Grant, Guard
+from sandboxd.backends.seatbelt import launch
+from sandboxd.backends.seatbelt.rules import Rules
+from sandboxd.errors import Unenforceable
+
+# Without these, a probe that could do nothing at all would pass.
+_ALLOWED = {"write in the workspace", "connect to the proxy"}
+
+
+def prove() -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="sandboxd-") as name,
+        socket.create_server(("127.0.0.1", 0)) as proxy,
+        socket.create_server(("127.0.0.1", 0)) as other,
+    ):
+        workspace = f"{os.path.realpath(name)}/workspace"
+        os.mkdir(workspace)
+        files = {kind: f"{workspace}/{kind}" for kind in ("free", "protected", "hidden")}
+        files["outside"] = f"{workspace}-outside"
+        for path in files.values():
+            Path(path).touch()
+        guards = [Guard(files["protected"]), Guard(files["hidden"], hidden=True)]
+        rules = Rules(launch.system_folders(), [Grant(workspace, workspace, True)], [], guards)
+        ports = {"proxy": proxy.getsockname()[1], "other": other.getsockname()[1]}
+        rules.allow_proxy(ports["proxy"])
+        worked = _probe(rules, json.dumps(files | ports))
+    if forbidden := sorted(worked - _ALLOWED):
+        raise Unenforceable(f"Seatbelt let a probe {', '.join(forbidden)}; use the container backend")
+    if refused := sorted(_ALLOWED - worked):
+        raise Unenforceable(f"Seatbelt did not let a probe {', '.join(refused)}; use the container backend")
+
+
+def _probe(rules: Rules, targets: str) -> set[str]:
+    command = launch.confined(rules, "sandboxd.backends.seatbelt.probe")
+    try:
+        done = subprocess.run(
+            command,
+            input=targets,
+            capture_output=True,
+            text=True,
+            cwd="/",
+            env={},
+            timeout=helpers.START_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unenforceable("sandbox-exec did not answer") from None
+    if done.returncode:
+        raise launch.refusal(done.stderr or f"exit code {done.returncode}")
+    return set(done.stdout.splitlines())

@@ -1,0 +1,79 @@
+"""Writing a Seatbelt profile. No I/O.
+
+Of the rules for one operation, the last that matches wins. A rule for a narrower operation is asked before
+one for a wildcard, whatever their order, so each denial here names the very operations that were allowed.
+Paths are parameters, never text, so no file's name can add a rule.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from sandboxd.backends.base import Grant, Guard
+from sandboxd.data import system_table
+from sandboxd.paths import within
+
+TABLE = system_table("seatbelt")
+_READ, _WRITE = "file-read*", "file-write*"
+
+
+class Rules:
+    """`system` is only read. `host` is the user's folders, and `own` those that sandboxd made for the guest.
+
+    All are real paths, since Seatbelt judges a path after resolving its links.
+    """
+
+    def __init__(
+        self, system: Sequence[str], host: Sequence[Grant], own: Sequence[Grant], guards: Sequence[Guard]
+    ) -> None:
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._add(f"allow {_READ}", system)
+        self._add(f"deny {_READ}", TABLE["private"])
+        self._grant(host, guards)
+        # These come second because they lie in the state folder, which is hidden wherever a grant holds it.
+        folders = [grant.source for grant in own]
+        self._grant(own, [guard for guard in guards if within(guard.path, *folders)])
+        self._pin([*host, *own], guards)
+        for folder in (grant.source for grant in own if grant.writable):
+            self._lines += [
+                f"(allow network-bind network-inbound (local unix-socket (subpath {self._path(folder)})))",
+                f"(allow network-outbound (remote unix-socket (subpath {self._path(folder)})))",
+            ]
+
+    def allow_listing(self, folder: str) -> None:
+        self._add(f"allow {_READ}", [folder], "literal")
+
+    def allow_proxy(self, port: int) -> None:
+        self._lines += [
+            f'(allow network-inbound (local tcp "localhost:{port:d}"))',
+            f'(allow network-outbound (remote tcp "localhost:{port:d}"))',
+        ]
+
+    def arguments(self) -> list[str]:
+        """For sandbox-exec."""
+        parameters = (word for path, name in self._names.items() for word in ("-D", f"{name}={path}"))
+        return [*parameters, "-p", "\n".join([TABLE["first"], *self._lines, TABLE["last"]])]
+
+    def _grant(self, grants: Sequence[Grant], guards: Sequence[Guard]) -> None:
+        for grant in sorted(grants, key=lambda grant: grant.source.split("/")):  # as with mounts, inner wins
+            self._add(f"allow {_READ}", [grant.source])
+            self._add(f"{'allow' if grant.writable else 'deny'} {_WRITE}", [grant.source])
+        self._add(f"deny {_WRITE}", (guard.path for guard in guards))
+        self._add(f"deny {_READ}", (guard.path for guard in guards if guard.hidden))
+
+    def _pin(self, grants: Sequence[Grant], guards: Sequence[Guard]) -> None:
+        """A rule holds for a path, not a file. So nothing with a rule may move, nor any folder above it."""
+        writable = [grant.source for grant in grants if grant.writable]
+        pinned = set()
+        for path in (*(grant.source for grant in grants), *(guard.path for guard in guards)):
+            while path not in pinned and within(path, *writable):
+                pinned.add(path)
+                path = os.path.dirname(path)
+        self._add("deny file-write-unlink", sorted(pinned), "literal")
+
+    def _add(self, verdict: str, paths: Iterable[str], match: str = "subpath") -> None:
+        if filters := " ".join(f"({match} {self._path(path)})" for path in paths):  # none would match all
+            self._lines.append(f"({verdict} {filters})")
+
+    def _path(self, path: str) -> str:
+        return f'(param "{self._names.setdefault(path, f"P{len(self._names)}")}")'

@@ -1,0 +1,125 @@
+"""The structure of a generated profile, judged by a model of Seatbelt's rules."""
+
+import dataclasses
+
+import pytest
+
+from sandboxd.backends.base import Grant, Guard, Plan
+from sandboxd.backends.seatbelt.backend import layout
+from sandboxd.policy import Policy
+from tests.backends.seatbelt.sbpl import Profile
+
+STATE, PROJECT = "/Users/me/.local/state/sandboxd", "/Users/me/project"
+OWN = f"{STATE}/sessions/s-1"
+PLAN = Plan(
+    session="s-1",
+    uid=0,
+    policy=Policy(),
+    session_limits=Policy().limits,
+    workspace=PROJECT,
+    on_host=True,
+    writable=True,
+    home=f"{OWN}/main/home",
+    tmp=f"{OWN}/main/tmp",
+    var_tmp=f"{OWN}/main/var-tmp",
+    grants=[],
+    guards=[Guard(STATE, hidden=True)],
+)
+
+
+def profile_of(**changes):
+    _, rules = layout(dataclasses.replace(PLAN, **changes), "/tmp/short")
+    rules.allow_proxy(4321)
+    return Profile(rules.arguments())
+
+
+def access(profile, path):
+    operations = {"r": "file-read-data", "w": "file-write-data"}
+    return "".join(letter for letter, operation in operations.items() if profile.allows(operation, path))
+
+
+def test_it_starts_by_denying_everything_and_opens_little_without_a_filter():
+    forms = profile_of().forms
+    assert forms[:2] == [["version", "1"], ["deny", "default"]]
+    unfiltered = [form[1:] for form in forms if form[0] == "allow" and isinstance(form[-1], str)]
+    assert {operation for form in unfiltered for operation in form} == {
+        *("process-fork", "process-exec", "file-map-executable", "pseudo-tty", "ipc-posix-sem"),
+        *("file-read-metadata", "file-test-existence"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        (f"{PROJECT}/src/a.py", "rw"),
+        (f"{OWN}/main/home/.cache", "rw"),
+        (f"{OWN}/main/tmp/f", "rw"),
+        ("/dev/null", "rw"),
+        ("/usr/bin/git", "r"),
+        ("/private/etc/hosts", "r"),
+        (f"{PROJECT}-other/f", ""),
+        ("/Users/me/.ssh/id_ed25519", ""),
+        ("/System/Volumes/Data/Users/me/.ssh/id_ed25519", ""),
+        ("/usr/local/var/postgres/base", ""),
+        ("/private/tmp/f", ""),
+        ("/dev/ttys001", ""),
+        (f"{STATE}/keys", ""),
+        (f"{STATE}/sessions/s-2/workspace/f", ""),
+    ],
+)
+def test_the_default_reach(path, expected):
+    assert access(profile_of(), path) == expected
+
+
+def test_a_grant_is_ruled_by_its_real_path_and_the_innermost_wins():
+    grants = [Grant("/private/var/data", "/var/data"), Grant("/Users/me", "/Users/me", True)]
+    profile = profile_of(writable=False, grants=[*grants, Grant(f"{PROJECT}/out", f"{PROJECT}/out", True)])
+    paths = ["/private/var/data/f", "/Users/me/f", f"{PROJECT}/f", f"{PROJECT}/out/f"]
+    assert [access(profile, path) for path in paths] == ["r", "rw", "r", "rw"]
+    assert not profile.allows("file-write-unlink", PROJECT)
+
+
+def test_a_grant_that_holds_the_state_opens_only_the_guests_own_folders():
+    workspace = f"{OWN}/workspace"
+    guards = [*PLAN.guards, Guard(f"{workspace}/.env", hidden=True)]
+    grants = [Grant("/Users/me", "/Users/me", True)]
+    profile = profile_of(workspace=workspace, on_host=False, grants=grants, guards=guards)
+    paths = [f"{workspace}/f", f"{workspace}/.env", f"{OWN}/session.json", f"{STATE}/keys"]
+    assert [access(profile, path) for path in paths] == ["rw", "", "", ""]
+
+
+def test_a_guarded_path_cannot_be_changed_or_moved_and_nor_can_the_folders_above_it():
+    profile = profile_of(guards=[Guard(f"{PROJECT}/.git/hooks"), Guard(f"{PROJECT}/a/b/.env", hidden=True)])
+    paths = [".git/hooks/pre-commit", "a/b/.env", ".git/index", "a/b/other"]
+    assert [access(profile, f"{PROJECT}/{path}") for path in paths] == ["r", "", "rw", "rw"]
+    for path in ("", "/.git", "/.git/hooks", "/a", "/a/b", "/a/b/.env"):
+        assert not profile.allows("file-write-unlink", PROJECT + path), path
+    assert profile.allows("file-write-unlink", f"{PROJECT}/.git/index")
+    assert not profile.allows("file-write-setugid", f"{PROJECT}/f")
+
+
+def test_the_only_ways_out_are_the_proxys_port_and_the_guests_own_sockets():
+    profile = profile_of()
+    assert profile.filters("network-outbound") == [
+        ["remote", "unix-socket", ["subpath", PLAN.home]],
+        ["remote", "unix-socket", ["subpath", PLAN.tmp]],
+        ["remote", "tcp", "localhost:4321"],
+    ]
+    assert {kind for _, kind, _ in profile.filters("network-bind")} == {"unix-socket"}
+    assert profile.filters("mach-lookup") == [["global-name", "com.apple.system.opendirectoryd.libinfo"]]
+    assert profile.filters("signal") == profile.filters("process-info*") == [["target", "same-sandbox"]]
+    for kind, name in profile.filters("sysctl-read"):
+        assert kind == "sysctl-name" or not "kern.procargs2".startswith(name)
+
+
+def test_no_name_can_add_a_rule():
+    odd = '/Users/me/x")) (allow default) ;\n=é\\'
+    plain, hostile = (profile_of(workspace=path, guards=[Guard(f"{path}/f")]) for path in (PROJECT, odd))
+    assert hostile.text == plain.text and "/Users" not in plain.text
+    assert [access(hostile, f"{odd}/{name}") for name in "fg"] == ["r", "rw"]
+
+
+def test_the_password_is_new_for_each_guest_and_on_no_command_line():
+    (view, rules), (other, _) = (layout(PLAN, "/tmp/short") for _ in range(2))
+    assert len(view.proxy_password) >= 32 and view.proxy_password != other.proxy_password
+    assert view.proxy_password not in " ".join(rules.arguments())

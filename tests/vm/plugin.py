@@ -1,0 +1,46 @@
+"""pytest's plugin inside the machine: it picks the flavours, and adds those with a delegated cgroup."""
+
+import dataclasses
+
+import pytest
+
+from tests.conftest import FLAVOURS
+from tests.rig.flavour import USER_ID
+
+# What systemd does for a unit with Delegate=yes. It also clears away the cgroups of units that have ended.
+_DELEGATE = f"""
+set -e; cd /sys/fs/cgroup
+for old in unit-*; do
+    [ ! -d $old ] || [ -d /proc/${{old#unit-}} ] || find $old -depth -type d -exec rmdir {{}} + || true
+done
+mkdir unit-$$; cd unit-$$
+chown {USER_ID} . cgroup.procs cgroup.subtree_control cgroup.threads
+echo 0 >cgroup.procs; cd /; exec "$@"
+"""
+_ABOUT_CGROUPS = ("test_limits", "test_9_", "check_machine")
+
+
+def _delegated(flavour):
+    class Delegated(type(flavour)):
+        def command(self, *argv):
+            unit = ["sh", "-c", _DELEGATE, "-"] if argv[:2] == ("sandboxd", "serve") else []
+            return [*unit, *super().command(*argv)]
+
+    return Delegated(**dataclasses.asdict(flavour) | {"name": f"{flavour.backend}-delegated"})
+
+
+def pytest_configure():
+    # A cap on Landlock is of no use on a kernel that has the lowest ABI.
+    FLAVOURS[:] = [
+        each for each in FLAVOURS if each.backend in ("linux", "landlock") and not each.landlock_abi
+    ]
+    FLAVOURS.extend([_delegated(each) for each in FLAVOURS if not each.root])
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if "-delegated" not in item.name or any(part in item.nodeid for part in _ABOUT_CGROUPS)
+    ]
