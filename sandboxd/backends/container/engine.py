@@ -1,0 +1,156 @@
+"""The container engine, through the `docker` package. That blocks, so it serves only the lifecycle."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+import time
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+from docker.utils import version_lt
+
+from sandboxd.backends.container.settings import LABEL
+from sandboxd.backends.helpers import START_SECONDS
+from sandboxd.errors import Unenforceable
+
+_DEFAULT_SOCKET = "/var/run/docker.sock"
+_OTHER_SOCKETS = (
+    "$XDG_RUNTIME_DIR/docker.sock",
+    "$XDG_RUNTIME_DIR/podman/podman.sock",
+    "/run/podman/podman.sock",
+)
+
+
+@contextlib.contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except APIError as error:
+        reason = " ".join(str(error.explanation).split())
+        raise Unenforceable(f"the container engine cannot {doing}: {reason}") from None
+    except (DockerException, OSError) as error:
+        cause: BaseException = error
+        while cause.__context__:
+            cause = cause.__context__
+        reason = getattr(cause, "strerror", None) or str(cause)
+        where = os.environ.get("DOCKER_HOST") or "the usual sockets"
+        raise Unenforceable(
+            f"no container engine answers at {where} ({reason}); start Docker or Podman, or set DOCKER_HOST"
+        ) from None
+
+
+def _environment() -> dict[str, str]:
+    """Where Docker's own socket is missing, that of a rootless engine or of Podman will do."""
+    found = filter(os.path.exists, map(os.path.expandvars, _OTHER_SOCKETS))
+    chosen = (
+        os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT") or os.path.exists(_DEFAULT_SOCKET)
+    )
+    other = None if chosen else next(found, None)
+    return os.environ | ({"DOCKER_HOST": f"unix://{other}"} if other else {})
+
+
+class Engine:
+    """Every method but `attach` blocks."""
+
+    def __init__(self) -> None:
+        if (host := os.environ.get("DOCKER_HOST", "")).startswith("ssh:"):
+            raise Unenforceable(
+                f"DOCKER_HOST={host} is not supported; forward the engine's socket with ssh -L"
+            )
+        with _explained("describe itself"):
+            self._api: Any = docker.from_env(environment=_environment()).api
+            self._api.trust_env = False  # or requests would send the engine's calls to the user's proxy
+            self.info: dict[str, Any] = self._api.info()
+            self.is_podman = "Podman" in str(self._api.version().get("Components"))
+        self.socket: str | None = getattr(self._api.get_adapter(self._api.base_url), "socket_path", None)
+        self.is_rootless = "name=rootless" in (self.info.get("SecurityOptions") or [])
+        # Before this, a read-only mount leaves the mounts beneath it writable.
+        self.has_deep_read_only = not version_lt(self._api.api_version, "1.44")
+
+    def image(self, name: str) -> dict[str, Any]:
+        """It is never pulled: a session must not make the node download anything."""
+        with _explained(f"use the image {name!r}"):
+            try:
+                return dict(self._api.inspect_image(name))
+            except NotFound:
+                program = "podman" if self.is_podman else "docker"
+                raise Unenforceable(
+                    f"the engine has no image {name!r}; run `{program} pull {name}`"
+                ) from None
+
+    def create(self, config: dict[str, Any]) -> str:
+        with _explained("make the container"):
+            container: str = self._api.create_container_from_config(config)["Id"]
+        return container
+
+    async def attach(self, container: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """A container's standard streams. The package's own socket blocks, and can lose the first bytes."""
+        with _explained("attach to the container"):
+            reader, writer = await self._connect()
+            path = f"/v{self._api.api_version}/containers/{container}/attach"
+            writer.write(
+                f"POST {path}?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
+                "Host: engine\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n".encode()
+            )
+            try:
+                status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
+                if status not in (b"101", b"200"):
+                    raise Unenforceable(
+                        f"the container engine refused to attach, with status {status.decode()}"
+                    )
+            except BaseException:
+                writer.close()
+                raise
+        return reader, writer
+
+    def start(self, container: str) -> dict[str, Any]:
+        """Start it, and return its settings as the engine kept them: it drops a limit that it cannot set."""
+        with _explained("start the container"):
+            kept: dict[str, Any] = self._api.inspect_container(container)["HostConfig"]
+            self._api.start(container)
+        return kept
+
+    def remove(self, container: str, grace: float = 0) -> None:
+        """Return when it is gone. For `grace` seconds it may still end by itself."""
+        started, pause = time.monotonic(), 0.005
+        with _explained("remove the container"), contextlib.suppress(NotFound):
+            while (waited := time.monotonic() - started) < grace + START_SECONDS:
+                running = self._api.inspect_container(container)["State"]["Running"]
+                if waited >= grace or not running:
+                    with contextlib.suppress(APIError):  # the engine is removing it already
+                        self._kill_and_remove(container, running)
+                time.sleep(pause := min(pause * 2, 0.1))
+            raise Unenforceable(f"the container engine did not remove {container[:12]}")
+
+    def sweep(self) -> None:
+        """Remove containers that were made and never ran: only running ones notice their daemon's death."""
+        with _explained("list containers"):
+            for found in self._api.containers(all=True, filters={"label": LABEL}):
+                if found["State"] != "running" and time.time() - found["Created"] >= START_SECONDS:
+                    with contextlib.suppress(APIError):
+                        self._api.remove_container(found["Id"], v=True)
+
+    def close(self) -> None:
+        self._api.close()
+
+    def _kill_and_remove(self, container: str, running: bool) -> None:
+        if running and self.is_podman:  # its forced removal first waits ten seconds for SIGTERM to work
+            self._api.kill(container)
+        self._api.remove_container(container, v=True, force=True)
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        if self.socket:
+            return await asyncio.open_unix_connection(self.socket)
+        url, context = urlsplit(self._api.base_url), None
+        if url.scheme == "https":
+            verify, certificate = self._api.verify, self._api.cert
+            context = ssl.create_default_context(cafile=verify if isinstance(verify, str) else None)
+            if verify is False:
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            if isinstance(certificate, tuple):
+                context.load_cert_chain(*certificate)
+        return await asyncio.open_connection(url.hostname, url.port, ssl=context)

@@ -1,0 +1,187 @@
+"""From a plan to a container's mounts, and to the user who can write to them.
+
+An engine mounts by name: it follows links, and makes a missing mount point as root. So it is given only
+paths that exist and hold no link, and afterwards a `Witness` shows that none was swapped meanwhile.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sandboxd.backends.base import FILES, HOME, Grant, Guard, Plan, View
+from sandboxd.errors import Unenforceable
+from sandboxd.paths import within
+
+Owner = tuple[int, int]
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
+
+
+def choose_owner(plan: Plan, in_use: bool) -> Owner:
+    """Whose files a guest makes on the host. With no ID-mapped mounts, one user must do for every mount."""
+    if os.geteuid() != 0:
+        return os.geteuid(), os.getegid()
+    status = os.stat(plan.workspace)
+    with os.scandir(plan.workspace) as entries:
+        settled = plan.on_host or in_use or status.st_uid != 0 or any(entries)
+    if settled or plan.policy.container.root:
+        return status.st_uid, status.st_gid
+    needed = [
+        os.stat(grant.source)
+        for grant in sorted(plan.grants, key=lambda g: not g.writable)
+        if _is_closed(grant)
+    ]
+    return (needed[0].st_uid, needed[0].st_gid) if needed else (plan.uid, plan.uid)
+
+
+def _is_closed(grant: Grant) -> bool:
+    """A system folder granted for reading shows only what any user may read there."""
+    status = os.stat(grant.source)
+    return grant.writable or status.st_uid != 0 or not status.st_mode & stat.S_IROTH
+
+
+class Layout:
+    """Making one prepares the session's folders for its mounts."""
+
+    def __init__(self, plan: Plan, owner: Owner, user: Owner, env: dict[str, str], more: list[Guard]) -> None:
+        self.owner, self.user, self._props = owner, user, os.path.dirname(plan.tmp)
+        workspace = plan.workspace if plan.on_host else "/workspace"
+        names = [workspace] + ["/workspace"] * (not within(workspace, "/workspace"))
+        self.shared = [*plan.grants, *(Grant(plan.workspace, name, plan.writable) for name in names)]
+        # A home that outlives the session is used by other backends too, for other programs and another uid.
+        home = plan.home if within(plan.home, self._props) else f"{plan.home}/.container"
+        private = [
+            Grant(home, HOME, True),
+            Grant(plan.tmp, "/tmp", True),
+            Grant(plan.var_tmp, "/var/tmp", True),
+        ]
+        self.private = [own for own in private if all(own.target != other.target for other in self.shared)]
+        for folder in [own.source for own in self.private] + [plan.workspace] * (not plan.on_host):
+            self._provide(*os.path.split(folder), is_folder=True)
+        self.view = View(
+            workspace=workspace,
+            home=HOME,
+            roots=["/tmp", "/var/tmp", *(grant.target for grant in self.shared)],
+            env=env | {"PATH": f"{env.get('PATH', _PATH)}:{HOME}/.local/bin", "HOME": HOME, "TMPDIR": "/tmp"},
+            mounts=[*self.private, *self.shared],
+        )
+        # Root keeps the image's users, and may add more.
+        files = {
+            path: text for path, text in FILES.items() if not (plan.policy.container.root and "{gid}" in text)
+        }
+        mounts = [
+            Grant(self._prop(path, text.format(uid=user[0], gid=user[1])), path)
+            for path, text in files.items()
+        ]
+        self._mounts = {mount.target: mount for mount in mounts + self.view.mounts}
+        self._make_mount_points()
+        self._guard(plan.guards + more)
+
+    def mounts(self, more: Iterable[Grant] = ()) -> list[Grant]:
+        return sorted([*self._mounts.values(), *more], key=lambda mount: mount.target.split("/"))
+
+    def witness(self) -> "Witness":
+        points = (self._on_host(os.path.dirname(target), os.path.basename(target)) for target in self._mounts)
+        own = [path for path in points if path and within(path, *(mount.source for mount in self.private))]
+        return Witness([*(mount.source for mount in self._mounts.values()), *own])
+
+    def _holder(self, target: str) -> Grant | None:
+        holders = (mount for mount in self._mounts.values() if within(target, mount.target))
+        return max(holders, key=lambda mount: len(mount.target), default=None)
+
+    def _on_host(self, folder: str, name: str) -> str | None:
+        holder = self._holder(folder)
+        return holder and f"{holder.source}{folder[len(holder.target) :]}/{name}"
+
+    def _make_mount_points(self) -> None:
+        """A host folder beneath /tmp is mounted inside the sandbox's own /tmp."""
+        for target, mount in self._mounts.items():
+            if (holder := self._holder(os.path.dirname(target))) and holder in self.private:
+                self._provide(holder.source, target[len(holder.target) + 1 :], os.path.isdir(mount.source))
+
+    def _guard(self, guards: list[Guard]) -> None:
+        """What does not exist gets no mount, which would leave a placeholder: the warden watches for it."""
+        sealed: list[str] = []
+        for target, hidden in self.view.locate(guards):
+            holder = self._holder(target)
+            assert holder
+            source = holder.source + target[len(holder.target) :]
+            if within(target, *sealed) or not os.path.lexists(source) or not (hidden or holder.writable):
+                continue
+            # Else a folder above could be moved away and made again. A mount point cannot be renamed.
+            for folder in map(str, Path(target).parents) if holder.writable else ():
+                if len(folder) > len(holder.target):
+                    self._mounts[folder] = Grant(holder.source + folder[len(holder.target) :], folder, True)
+            if os.path.islink(source):  # no engine can mount over one, so the warden restores it
+                continue
+            if hidden:
+                sealed.append(target)
+                source = self._veil(os.path.isdir(source))
+            self._mounts[target] = Grant(source, target)
+        for target in [target for target in self._mounts if within(os.path.dirname(target), *sealed)]:
+            if self._mounts[target] not in self.shared:
+                del self._mounts[target]
+
+    def _veil(self, is_folder: bool) -> str:
+        path = f"{self._props}/hidden{'.d' * is_folder}"
+        if not os.path.exists(path):
+            os.mkdir(path, 0) if is_folder else Path(path).touch(0)
+        return path
+
+    def _prop(self, target: str, text: str) -> str:
+        path = Path(self._props, os.path.basename(target))
+        if not path.exists() or path.read_text("utf-8") != text:  # a sibling may be reading it
+            path.write_text(text, "utf-8")
+            path.chmod(0o644)
+        return str(path)
+
+    def _provide(self, top: str, path: str, is_folder: bool) -> None:
+        """Make a path the owner's, beneath a folder that a sandbox may have filled with links."""
+        *folders, name = path.split("/") + [""] * is_folder
+        with contextlib.ExitStack() as stack:
+            here = os.open(top, _FOLDER)
+            stack.callback(os.close, here)
+            try:
+                for folder in folders:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(folder, 0o700, dir_fd=here)
+                    here = os.open(folder, _FOLDER, dir_fd=here)
+                    stack.callback(os.close, here)
+                    if os.geteuid() == 0:
+                        os.chown(".", *self.owner, dir_fd=here)
+                with contextlib.suppress(FileExistsError):
+                    if name:
+                        os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o444, dir_fd=here))
+            except OSError as error:
+                raise Unenforceable(f"cannot make the mount point {top}/{path}: {error.strerror}") from None
+
+
+class Witness:
+    """Tells whether paths led to the same files all along, even if one was swapped and swapped back.
+
+    A rename changes the ctime both of the file and of its folder. So does a folder's gaining an entry just as
+    its parent does, so a busy tree can raise a false alarm.
+    """
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        steps = {str(step) for path in paths for step in (path, *Path(path).parents)}
+        self._seen = dict(_look(steps))
+        for path in steps:
+            if path not in self._seen or stat.S_ISLNK(self._seen[path].st_mode):
+                raise Unenforceable(f"{path} cannot be mounted: it has gone, or has become a link")
+
+    def suspect(self) -> str | None:
+        now = dict(_look(self._seen))
+        for path, seen in self._seen.items():
+            if path not in now or not os.path.samestat(seen, now[path]):
+                return path
+        changed = {path for path, seen in self._seen.items() if now[path].st_ctime_ns != seen.st_ctime_ns}
+        return next((path for path in changed - {"/"} if os.path.dirname(path) in changed), None)
+
+
+def _look(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+    for path in sorted(paths):
+        with contextlib.suppress(OSError):
+            yield path, os.lstat(path)
