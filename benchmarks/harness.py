@@ -1,29 +1,71 @@
 """Timing things against each other, and reporting the ratios."""
 
 import contextlib
+import json
 import random
+import re
 import statistics
+import subprocess
+import sys
 import time
+from functools import partial
+from pathlib import Path
 
+from benchmarks.peers import ECHO
 from tests.conftest import NATIVE, open_folder
 from tests.rig.daemon import Daemon
 
-# The same shell on every side.
-ECHO = ["/bin/sh", "-c", "echo hi"]
+__all__ = ["ECHO", "Peer", "Report", "daemon", "interleave", "medians", "memory_of", "timed"]
+
+
+class Peer(contextlib.AbstractContextManager):
+    """One of `benchmarks.peers`, which times itself."""
+
+    def __init__(self, name, folder):
+        command, pipe = [sys.executable, "-m", "benchmarks.peers", name, folder], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+
+    def times(self, count):
+        print(count, file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+
+def medians(measures, rounds):
+    """The median of what each callable measures, as a list of values. They take turns in a shuffled order."""
+    values, order = {name: [] for name in measures}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(measures), len(measures)):
+            values[name] += measures[name]()
+    return {name: statistics.median(each) for name, each in values.items()}
 
 
 def interleave(subjects, rounds=30, batch=10):
-    """The median seconds of each callable. They take turns, in batches, in a shuffled order."""
-    times, order = {name: [] for name in subjects}, random.Random(0)
+    """The median seconds of each callable or `Peer`, timed in batches after one call to warm it."""
+
+    def times(subject, count):
+        return subject.times(count) if isinstance(subject, Peer) else [timed(subject) for _ in range(count)]
+
     for subject in subjects.values():
-        subject()
-    for _ in range(rounds):
-        for name in order.sample(list(subjects), len(subjects)):
-            for _ in range(batch):
-                started = time.perf_counter()
-                subjects[name]()
-                times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values) for name, values in times.items()}
+        times(subject, 1)
+    return medians({name: partial(times, subject, batch) for name, subject in subjects.items()}, rounds)
+
+
+def timed(subject):
+    started = time.perf_counter()
+    subject()
+    return time.perf_counter() - started
+
+
+def memory_of(pids, field="Pss"):
+    """Megabytes. Pss counts a shared page once among all who share it."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, TypeError):
+            total += int(re.search(rf"{field}: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+    return total * 1024 / 1e6
 
 
 @contextlib.contextmanager
