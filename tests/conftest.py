@@ -23,6 +23,8 @@ FLAVOURS = [
     for flavour in importlib.import_module(f"tests.rig.{file.stem}").FLAVOURS
 ]
 NATIVE = Flavour("native", "auto")
+# What `make test` runs on. CI runs on every flavour.
+QUICK = {"native", "linux-root", "linux-user", "landlock-user"}
 
 
 def pytest_configure(config):
@@ -41,9 +43,12 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         flavour = getattr(item, "callspec", None) and item.callspec.params.get("flavour")
+        if flavour and flavour.name not in QUICK:
+            item.add_marker(pytest.mark.slow)
         for part, reason in flavour.gaps.items() if flavour else ():
             if part in item.nodeid:
                 item.add_marker(pytest.mark.xfail(reason=reason, strict=True))

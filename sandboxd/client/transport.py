@@ -72,6 +72,8 @@ class Endpoint:
         self.ca, self.patience = ca or os.environ.get("SANDBOX_CA") or None, patience
         self.socket = self.host = ""
         if self.url.startswith("unix:"):
+            if os.name != "posix":
+                raise BadRequest("Python on Windows has no Unix sockets; set SANDBOX_URL to http://HOST:PORT")
             self.socket, _, path = self.url.removeprefix("unix:").partition(":")
             self.tls = False
         else:

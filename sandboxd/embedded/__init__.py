@@ -3,3 +3,7 @@
 It is a visitor. It has a loop thread of its own, shares no lock with other runs, and leaves the caller's
 signals, limits and cgroup as they are.
 """
+
+from sandboxd.connecting import require_confinement
+
+require_confinement()  # before any import that Windows lacks

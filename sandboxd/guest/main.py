@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import warnings
 import zlib  # noqa: F401  (tarfile imports it late)
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from sandboxd.guest.relay import Relay
 from sandboxd.guest.trees import owner_of
 
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
-_DESCRIPTORS = 65536
+_DESCRIPTORS = 65536 if sys.platform == "linux" else 1024  # elsewhere the loop selects, which takes no more
 _LOCAL = "localhost,127.0.0.1,::1"
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -58,6 +59,8 @@ class Processes:
         self.marks = Marks()
         self.by_id: dict[str, Process] = {}
         self._by_pid: dict[int, Process] = {}
+        # On macOS an orphan leaves this process and bears no mark, so its group is all that finds it.
+        self._left_groups: dict[int, int] = {}
         self._counters = {
             limit: os.open(path, os.O_RDONLY | os.O_CLOEXEC) for limit, path in counters.items()
         }
@@ -97,6 +100,9 @@ class Processes:
                 process.limit = process.limit or limit
                 self.signal(process, signal.SIGKILL)
         self.marks.kill(chosen)
+        for group, mark in self._left_groups.items():
+            if chosen(mark):
+                _signal_group(group, signal.SIGKILL)
 
     def signal(self, process: Process, number: int) -> None:
         if process.result is None:  # until it is reaped, its number cannot be another's
@@ -113,6 +119,10 @@ class Processes:
                     exited.append((process, child[1]))
         except ChildProcessError:
             alive = False
+        if sys.platform != "linux":
+            groups = self._left_groups | {process.pid: process.mark for process, _ in exited}
+            self._left_groups = {group: mark for group, mark in groups.items() if _signal_group(group, 0)}
+            alive = alive or bool(self._left_groups)
         for process, status in exited:
             self._finish(process, status, alive)
         return alive
@@ -170,3 +180,12 @@ class Processes:
             name, size = exited.pop(0)
             total -= size
             del self.by_id[name]
+
+
+def _signal_group(group: int, number: int) -> bool:
+    """Whether it is still there. Should its number be reused outside, the sandbox refuses the signal."""
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True

@@ -15,15 +15,16 @@ from sandboxd.sessions.store import Store
 
 
 async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Host, Registry, dict[str, Any]]:
-    ceiling, reasons = Ceiling(settings.ceiling, settings), []
+    ceiling, reasons = Ceiling(settings.ceiling, settings), {}
     for name in choice.candidates(settings.backend, settings.ceiling):
         try:
             host = Host(settings, store, choice.make_backend(name, settings.options), ceiling, oversee)
             return host, *await _prove(host)
         except (Unenforceable, GuestLost) as error:
-            reasons.append(f"{name}: {error}")
+            reasons[name] = error.message
+    said = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
     raise Unenforceable(
-        f"cannot confine commands here ({'; '.join(reasons)}); `sandboxd doctor` says what to do"
+        f"cannot confine commands here ({said}); `sandboxd doctor` says what to do", reasons=reasons
     )
 
 
