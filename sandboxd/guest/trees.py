@@ -12,11 +12,12 @@ import re
 import resource
 import signal
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 _MARKS = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
+_PASSES = 4
 _LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
 _WRITTEN_LINES = (re.compile(rb"\nwrite_bytes: (\d+)"), re.compile(rb"wchar: (\d+)"))
 # A mark is 18 bits for the guest, 16 for the token that owns the command and 28 for the command.
@@ -24,6 +25,9 @@ _GUEST_SHIFT, _OWNER_SHIFT = 44, 28
 
 
 class Marks:
+    # Set where the guest is a subreaper among the host's processes. Its descendants are then all that count.
+    holds_orphans = False
+
     def __init__(self) -> None:
         self._guest = 1 << 17 | int.from_bytes(os.urandom(2))
         self._serial = itertools.count()
@@ -53,9 +57,56 @@ class Marks:
         return [sum(_number(f"/proc/{pid}/io", line) for pid in pids) for line in _WRITTEN_LINES]
 
     def _scan(self) -> dict[int, int]:
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if _MARKS else set()
+        pids = descendants(os.getpid()) if self.holds_orphans else _all_processes()
         marks = {pid: _number(f"/proc/{pid}/limits", _LOCKS_LINE) for pid in pids - {os.getpid()}}
         return {pid: mark for pid, mark in marks.items() if mark >> _GUEST_SHIFT == self._guest}
+
+
+def parent_of(pid: int) -> int | None:
+    """None for a process that has gone."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return int(fields[1]) if fields else None
+
+
+def children(pid: int) -> set[int]:
+    return _lister()(pid)
+
+
+def descendants(root: int) -> set[int]:
+    """All beneath a subreaper. It is asked again at the end, for the orphans of what exited meanwhile."""
+    found: set[int] = set()
+    for _ in range(_PASSES):
+        below = _lister()
+        if not (new := below(root) - found):
+            break
+        while new:
+            found |= new
+            new = {child for pid in new for child in below(pid)} - found
+    return found
+
+
+def _lister() -> Callable[[int], set[int]]:
+    """A way to list a process's children. Only where the kernel keeps no such list is all of /proc read."""
+    if os.path.exists("/proc/thread-self/children"):
+        return _listed_children
+    by_parent: dict[int | None, set[int]] = defaultdict(set)
+    for pid in _all_processes():
+        by_parent[parent_of(pid)].add(pid)
+    return by_parent.__getitem__
+
+
+def _listed_children(pid: int) -> set[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return set()
+    return {
+        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
+    }
+
+
+def _all_processes() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if _MARKS else set()
 
 
 def owner_of(mark: int) -> int:
@@ -72,9 +123,13 @@ def _set_mark(mark: int) -> None:
 
 
 def _number(path: str, line: re.Pattern[bytes]) -> int:
+    found = line.search(_read(path))
+    return int(found[1]) if found else 0
+
+
+def _read(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            found = line.search(file.read(4096))
+            return file.readall()
     except OSError:  # the process has gone, or is not ours
-        return 0
-    return int(found[1]) if found else 0
+        return b""

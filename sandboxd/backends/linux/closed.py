@@ -8,12 +8,19 @@ import stat
 from collections.abc import Iterator
 from functools import cache
 
+from sandboxd.data import system_table
 from sandboxd.paths import within
+
+_CONFIGURATION = system_table("toolchains")["configuration"]
 
 
 @cache
 def closed_in(folder: str) -> tuple[str, ...]:
     return tuple(_closed(folder))
+
+
+def system_files() -> list[str]:
+    return [path for folder in _CONFIGURATION for path in closed_in(folder)]
 
 
 def open_parts(path: str, closed: list[str]) -> Iterator[str]:
@@ -25,8 +32,15 @@ def open_parts(path: str, closed: list[str]) -> Iterator[str]:
     if not beneath:
         yield path
     elif path not in beneath:
-        for name in os.listdir(path):
+        for name in _names_in(path):
             yield from open_parts(os.path.join(path, name), beneath)
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return [] if os.path.islink(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def _closed(folder: str) -> Iterator[str]:

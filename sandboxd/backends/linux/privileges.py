@@ -9,12 +9,22 @@ from typing import Any
 
 from sandboxd.backends.linux.syscalls import prctl, syscall
 
-_SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_DROP, _SET_NO_NEW_PRIVS = 1, 4, 24, 38
+_SET_PDEATHSIG, SET_DUMPABLE, _CAPBSET_DROP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 4, 24, 36, 38
+# In an argument that the kernel ignores, this tells a filter that the call is sandboxd's own.
+DUMPABLE_MEANT = 0x73626F78
 _CAPABILITY_VERSION = 0x20080522
 
 
 def forbid_new() -> None:
     prctl(_SET_NO_NEW_PRIVS, 1)
+
+
+def adopt_orphans() -> None:
+    prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def set_dumpable(dumpable: bool) -> None:
+    prctl(SET_DUMPABLE, dumpable, DUMPABLE_MEANT)
 
 
 def empty_bounding_set() -> None:
@@ -30,10 +40,15 @@ def become(uid: int, gid: int) -> None:
     os.setresuid(uid, uid, uid)
 
 
-def drop() -> None:
-    """Hold no capability, be closed to ptrace and /proc from commands, and die with the parent."""
+def give_up_capabilities() -> None:
+    """Hold none, and be closed to ptrace and /proc from other processes of the same user."""
     syscall("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
-    prctl(_SET_DUMPABLE, 0)
+    set_dumpable(False)
+
+
+def drop() -> None:
+    """Give up capabilities, and die with the parent."""
+    give_up_capabilities()
     prctl(_SET_PDEATHSIG, signal.SIGKILL)  # last, because a change of ids clears it
 
 

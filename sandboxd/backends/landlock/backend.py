@@ -1,0 +1,178 @@
+"""The daemon's side of the `landlock` backend: refuse what it cannot give, and turn a plan into an order."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from typing import Any
+
+from sandboxd import data
+from sandboxd.backends import helpers
+from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, View, refuse_containers
+from sandboxd.backends.landlock import identity
+from sandboxd.backends.linux.cgroups import Cgroups, Group
+from sandboxd.backends.toolchains import TABLE, toolchains
+from sandboxd.errors import Unenforceable
+from sandboxd.paths import within
+
+_REMEDY = "use the linux or container backend (`sandboxd doctor` says how)"
+_GAPS = (
+    "the host's processes can be listed, with their command lines, and so can its sockets",
+    "a host file's existence, size, times and xattrs can be learnt from its path, and changes to it watched",
+    "a command's servers use the host's loopback ports, where the host's own programs can reach them",
+    "a protected file can be changed while a command runs; it is restored when the command ends",
+)
+
+
+class LandlockBackend(Backend):
+    name = "landlock"
+    remaps = False
+    covers = False
+
+    def __init__(self, options: Options) -> None:
+        self._switches = identity.can_switch()
+        self.cgroups = Cgroups(options.visitor)
+        self.server = helpers.ForkServer("sandboxd.backends.landlock.confine", "landlock", "pyseccomp")
+        self._abi = options.landlock_abi or 1 << 16
+
+    async def start(self, plan: Plan) -> Cell:
+        _refuse_policy(plan)
+        user = identity.choose(plan) if self._switches else None
+        uid = user.uid if user else os.geteuid()
+        view, hidden, lost = _view(plan, user)
+        if uid == 0:  # else tar tries to restore owners, which takes a capability
+            view.env["TAR_OPTIONS"] = "--no-same-owner"
+        group = self.cgroups.make(plan.session, plan.session_limits, plan.policy.limits)
+        view.counters.update(group.counters())
+        lifeline, theirs = socket.socketpair()
+        with theirs:
+            channel = self.server.fork("guest", theirs.fileno())
+        cell = _Cell(self, channel, view, lifeline, group, hidden)
+        try:
+            if uid != plan.uid and "RLIMIT_NPROC" in group.order["rlimits"]:
+                group.order["rlimits"]["RLIMIT_NPROC"] += identity.tasks_beside(uid)
+            report, _ = await helpers.ask(channel, self._order(plan, view, user, group, hidden))
+        except BaseException:
+            channel.close()
+            await asyncio.shield(cell.end())
+            raise
+        cell.enforced = self._enforced(report["landlock"], uid, uid == plan.uid, lost)
+        return cell
+
+    async def close(self) -> None:
+        self.server.close()
+        self.cgroups.close()
+
+    def _order(
+        self, plan: Plan, view: View, user: identity.Identity | None, group: Group, hidden: list[str]
+    ) -> dict[str, Any]:
+        # Runtimes look for their limits in their own cgroup.
+        cgroups = [hierarchy.folder for hierarchy in group.hierarchies] or ["/sys/fs/cgroup"]
+        return {
+            "ids": user,
+            "own_uid": bool(user and user.uid == plan.uid),
+            "own": [plan.home, plan.tmp, plan.var_tmp, *[plan.workspace] * (not plan.on_host)],
+            "own_gid": plan.uid,
+            "read": [mount.source for mount in view.mounts if not mount.writable] + cgroups,
+            "write": [mount.source for mount in view.mounts if mount.writable],
+            "hidden": hidden,
+            "tmp": plan.tmp,
+            "limits": group.order,
+            "landlock_abi": self._abi,
+        }
+
+    def _enforced(self, abi: int, uid: int, own_uid: bool, lost: list[str]) -> dict[str, Any]:
+        limits, gaps = dict(self.cgroups.mechanisms), list(_GAPS)
+        if uid == 0:
+            gaps.append("commands run as uid 0, with no capability, and can read root's statistics in /proc")
+        if uid == 0 and limits["processes"] == "rlimit":
+            limits["processes"] = "none"
+            gaps.append("the process limit does not bind uid 0 without a cgroup")
+        elif limits["processes"] == "rlimit" and not own_uid:
+            gaps.append("without a cgroup, the process limit also counts this user's other new processes")
+        if lost:
+            gaps.append(
+                f"uid {uid} cannot pass through the folders above these toolchains: {', '.join(lost)}"
+            )
+        return {
+            "namespaces": False,
+            "landlock": abi,
+            "seccomp": True,
+            "ownUid": own_uid,
+            "limits": limits,
+            "gaps": gaps,
+        }
+
+
+def _refuse_policy(plan: Plan) -> None:
+    refuse_containers(plan.policy)
+    if plan.policy.isolation == "os_hardened":
+        raise Unenforceable(f'isolation = "os_hardened" needs namespaces; {_REMEDY}')
+    if plan.policy.filesystem.hide:
+        raise Unenforceable(
+            f"filesystem.hide: Landlock cannot close a path inside the workspace; move it out, or {_REMEDY}"
+        )
+
+
+def _view(plan: Plan, user: identity.Identity | None) -> tuple[View, list[str], list[str]]:
+    """The view, the hidden paths that lie in it, and the toolchains that the user cannot reach."""
+    granted = [
+        Grant(plan.workspace, plan.workspace, plan.writable),
+        *(Grant(folder, folder, True) for folder in (plan.home, plan.tmp, plan.var_tmp)),
+        *(Grant(grant.source, grant.source, grant.writable) for grant in plan.grants),
+    ]
+    writable = [grant.source for grant in granted if grant.writable]
+    tools = toolchains([plan.workspace] * plan.on_host + [g.source for g in plan.grants if g.writable])
+    folders = sorted({tool.source for tool in tools.grants if os.path.isdir(tool.source)})
+    env = tools.env(plan.home) | {"TMPDIR": plan.tmp}
+    if within(data.PACKAGE, *writable) or within(sys.prefix, *writable):
+        env["PYTHONDONTWRITEBYTECODE"] = "1"  # else each new cache file there would be set aside
+    view = View(
+        workspace=plan.workspace,
+        home=plan.home,
+        roots=[plan.tmp, plan.var_tmp, *(grant.source for grant in plan.grants)],
+        env=env,
+        mounts=[*granted, *(Grant(folder, folder) for folder in (*folders, *TABLE["system"]))],
+    )
+    # A toolchain's own credential file that lies in a grant of the user's is the user's to give.
+    secrets = plan.guards + [guard for guard in tools.guards if not within(guard.path, *writable)]
+    hidden = [guard.path for guard in view.locate(secrets) if guard.hidden]
+    for path in hidden:
+        if within(path, *writable):
+            raise Unenforceable(
+                f"{path} must stay secret, and Landlock cannot close it inside a writable folder; "
+                f"keep it elsewhere, or {_REMEDY}"
+            )
+    return view, hidden, [folder for folder in folders if user and not user.reaches(folder)]
+
+
+class _Cell(Cell):
+    def __init__(
+        self,
+        backend: LandlockBackend,
+        channel: socket.socket,
+        view: View,
+        lifeline: socket.socket,
+        group: Group,
+        hidden: list[str],
+    ) -> None:
+        self.socket, self.view = channel, view
+        self._backend, self._lifeline, self._group, self._hidden = backend, lifeline, group, hidden
+
+    async def cover(self, guards: list[Guard]) -> bool:
+        # The rules name what lies around a hidden path, so they hold whatever the host puts there.
+        return all(guard.path in self._hidden for guard in self.view.locate(guards) if guard.hidden)
+
+    def usage(self) -> dict[str, int]:
+        return self._group.usage()
+
+    async def end(self) -> None:
+        with self._lifeline:
+            self._lifeline.shutdown(socket.SHUT_WR)
+            await helpers.readable(self._lifeline.fileno())
+            finished = self._lifeline.recv(1)
+        if not finished:  # the supervisor was killed
+            with self._backend.server.fork("sweep") as helper, contextlib.suppress(Unenforceable):
+                await helpers.ask(helper, {})
+        await self._backend.cgroups.remove(self._group)

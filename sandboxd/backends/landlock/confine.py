@@ -1,0 +1,158 @@
+"""The `landlock` fork server: the steps that confine a guest, in order. A step that fails stops the start."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sandboxd.backends import forkserver
+from sandboxd.backends.forkserver import Job
+from sandboxd.backends.landlock import filters, loopback, processes, supervisor
+from sandboxd.backends.linux import closed, landlock, privileges, seccomp
+from sandboxd.backends.linux.syscalls import open_exact
+from sandboxd.guest import main as guest
+from sandboxd.guest import trees
+
+Order = dict[str, Any]
+Rules = list[tuple[str, int]]
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts/ptmx")
+_FACTS = ("/proc", "/sys/devices/system/cpu", "/sys/kernel/mm/transparent_hugepage")
+# Once the supervisor has a call, no signal makes the caller repeat what may have been done.
+_WAIT_KILLABLE = 32
+
+
+def main() -> None:
+    forkserver.serve(_prepare)
+
+
+def _prepare() -> dict[str, Job]:
+    if (usable := landlock.usable_abi()) < 2:
+        raise OSError("it takes Landlock ABI 2: Linux 5.19 or later, with landlock in its lsm= option")
+    filters.compiled(usable)
+    if os.geteuid() != 0:  # root needs this only for a guest that gets no uid of its own
+        closed.system_files()
+    privileges.forbid_new()
+    privileges.adopt_orphans()
+    seccomp.load(seccomp.allow_list())
+    sys.path.clear()  # from here on, the folders on it may be a sandbox's own
+    return {"guest": Job(os.fork, _be_supervisor), "sweep": Job(os.fork, _sweep)}
+
+
+def _be_supervisor(daemon: socket.socket, fds: list[int]) -> None:
+    (lifeline,) = fds
+    order = forkserver.receive_order(daemon)
+    if (abi := min(landlock.usable_abi(), order["landlock_abi"])) < 2:
+        raise OSError("it takes Landlock ABI 2 or later, and the ABI is capped below that")
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # it must outlive the sandbox
+        signal.signal(number, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    privileges.adopt_orphans()
+    _take_over(order)
+    rules, proxy = _rules(order), loopback.reserve_port()
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    own = [(path, landlock.DEVICE) for path in ("/proc", "/dev", *order["limits"]["join"])]
+    landlock.restrict(abi, [("/", landlock.READ), *own, *(r for r in rules if r[1] == landlock.WRITE)])
+    if (pid := os.fork()) == 0:
+        handover = loopback.Handover(fileno=theirs.detach())
+        handover.address = proxy.getsockname()
+        for fd in (lifeline, ours.detach(), proxy.detach()):
+            os.close(fd)
+        return _be_guest(order, abi, rules, daemon, handover)
+    try:
+        daemon.close()
+        theirs.close()
+        roots = [open_exact(path) for path in order["write"]]
+        _become(order)
+        privileges.give_up_capabilities()
+        supervisor.supervise(pid, lifeline, ours, proxy, roots)
+    finally:
+        supervisor.end_all()
+        os.write(lifeline, b".")
+
+
+def _be_guest(order: Order, abi: int, rules: Rules, daemon: socket.socket, handover: socket.socket) -> None:
+    os.setsid()
+    privileges.adopt_orphans()
+    trees.Marks.holds_orphans = True
+    privileges.prefer_as_oom_victim()
+    privileges.take_limits(order["limits"])
+    landlock.restrict(abi, rules)
+    _become(order)
+    privileges.drop()
+    refusals, notifications = filters.compiled(abi)
+    listener = seccomp.load(notifications, filters.NEW_LISTENER | _WAIT_KILLABLE)
+    socket.send_fds(handover, [b"."], [listener])
+    os.close(listener)
+    seccomp.load(refusals)
+    seccomp.load(filters.sparing(os.getpid()))
+    for name in ("chmod", "fchmod", "utime", "openpty"):
+        setattr(os, name, partial(_in_view, getattr(os, name)))
+    _prove_supervision(order["tmp"])
+    forkserver.report(daemon, {"landlock": abi})
+    guest.serve(daemon.fileno(), daemon.fileno(), handover)
+
+
+def _take_over(order: Order) -> None:
+    """Under a root daemon, give the guest's user the folders that sandboxd made."""
+    for path in order["own"] if order["ids"] else ():
+        handle = open_exact(path)
+        os.chown(f"/proc/self/fd/{handle}", order["ids"][0], order["own_gid"])
+        os.close(handle)
+
+
+def _become(order: Order) -> None:
+    with contextlib.suppress(PermissionError):  # no_new_privs keeps the set from mattering
+        privileges.empty_bounding_set()
+    if order["ids"]:
+        privileges.become(*order["ids"])
+
+
+def _rules(order: Order) -> Rules:
+    hidden = order["hidden"]
+    shut = hidden + ([] if order["own_uid"] else closed.system_files())
+    readable = order["read"]
+    # The right to list a folder reaches all beneath it, and the names in a hidden one are secret too.
+    secret = [path for path in hidden if not os.path.isfile(path)]
+    parts = closed.open_parts
+    return [
+        *((f"/dev/{name}", landlock.DEVICE) for name in _DEVICES),
+        *((path, landlock.READ) for path in _FACTS),
+        *((part, landlock.READ) for root in readable for part in parts(root, shut)),
+        *((part, landlock.LIST) for root in readable for part in parts(root, secret) if os.path.isdir(part)),
+        *((path, landlock.WRITE) for path in order["write"]),
+    ]
+
+
+def _in_view(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The guest is closed to all other processes, so it opens up for a call that the supervisor must read."""
+    privileges.set_dumpable(True)
+    try:
+        return call(*arguments, **options)
+    finally:
+        privileges.set_dumpable(False)
+
+
+def _prove_supervision(folder: str) -> None:
+    try:
+        os.chmod(folder, 0o700)
+    except OSError as error:
+        raise OSError(
+            f"the supervisor cannot read its guest's calls ({error.strerror}); "
+            "it needs kernel.yama.ptrace_scope at 0 or 1"
+        ) from None
+
+
+def _sweep(daemon: socket.socket, _: list[int]) -> None:
+    """Kill what a killed supervisor left to the fork server. Supervisors alone stay in this session."""
+    forkserver.receive_order(daemon)
+    quiet = 0
+    while quiet < 2:
+        quiet = 0 if processes.kill_children(os.getppid(), spared_session=os.getsid(0)) else quiet + 1
+        time.sleep(0.002)
+    forkserver.report(daemon, {})

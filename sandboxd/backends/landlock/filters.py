@@ -1,0 +1,164 @@
+"""What seccomp adds where there is no namespace: calls that are closed, and calls for the supervisor.
+
+A filter sees only registers. The kernel reads most of these as 32 bits, so a refusal masks them.
+"""
+
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Collection, Iterator
+from functools import cache
+
+from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, NE, NOTIFY, Arg
+
+from sandboxd.backends.landlock import metadata, processes
+from sandboxd.backends.landlock.terminals import TIOCGPTPEER
+from sandboxd.backends.linux import seccomp
+from sandboxd.backends.linux.privileges import DUMPABLE_MEANT, SET_DUMPABLE
+from sandboxd.backends.linux.seccomp import Rule, has_bits
+from sandboxd.backends.linux.syscalls import AT_FDCWD
+
+TRUNCATE_ABI, SCOPES_ABI = 3, 6
+NEW_LISTENER = 8
+_REFUSE, _PRETEND = ERRNO(errno.EPERM), ERRNO(0)
+_WORD, _SOCKET_TYPE = 0xFFFFFFFF, 0xF
+_OPENS = {"open": 1, "openat": 2}  # the position of the flags
+_F_SETOWN_EX, _FIOSETOWN, _SIOCSPGRP = 15, 0x8901, 0x8902
+_SO_BINDTOIFINDEX, _TCP_FASTOPEN_CONNECT, _TCP_ULP = 62, 30, 31
+_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+
+# An ioctl needs no more than a descriptor for reading to set inode flags, or to make a btrfs snapshot.
+# By type and number: terminals, sockets, FIGETBSZ, GETFLAGS, FIEMAP, GETVERSION, FSGETXATTR and reflinks.
+_IOCTLS = {*range(0x5400, 0x5500), *range(0x8900, 0x8A00), 2, 0x6601, 0x660B, 0x7601, 0x581F, 0x9409, 0x940D}
+# Others set routes or join multicast groups, which would send packets.
+_IP_OPTIONS = {
+    socket.IPPROTO_IP: {1, 2, 10, 11, 15, 24},  # TOS, TTL, MTU_DISCOVER, RECVERR, FREEBIND, ..._NO_PORT
+    socket.IPPROTO_IPV6: {16, 23, 25, 26, 67},  # UNICAST_HOPS, MTU_DISCOVER, RECVERR, V6ONLY, TCLASS
+}
+
+
+@cache
+def compiled(abi: int) -> tuple[bytes, bytes]:
+    """The refusals, and the notifications. Where both apply, the kernel takes the refusal."""
+    refusals = [*seccomp.refusals(hardened=False), *_closed(abi), *_closed_sockets()]
+    return seccomp.compile_filter(ALLOW, refusals), seccomp.compile_filter(ALLOW, _supervised(abi))
+
+
+def sparing(guest: int) -> bytes:
+    """The guest is not PID 1 here, and `pkill python` should not end the session's other commands."""
+    rules = [Rule(_REFUSE, "kill", (_is(0, target), Arg(1, NE, 0))) for target in (guest, -guest)]
+    rules += [Rule(_REFUSE, "ptrace", (_is(1, guest),))]
+    rules += [Rule(_REFUSE, call, (_is(0, guest),)) for call in ("pidfd_open", "process_vm_writev")]
+    return seccomp.compile_filter(ALLOW, rules)
+
+
+def _closed(abi: int) -> Iterator[Rule]:
+    # System V objects and message queues have one namespace for the whole host.
+    for call in [*seccomp.GROUPS["ipc"], "pidfd_getfd"]:
+        yield Rule(ERRNO(errno.ENOSYS), call)
+    for request in _none_of(1, _IOCTLS, bits=16):
+        yield Rule(ERRNO(errno.ENOTTY), "ioctl", (request,))
+    for call, flags in _OPENS.items():
+        # Landlock checks nothing for access mode 3, and only since ABI 3 that a reader truncates.
+        yield Rule(ERRNO(errno.EACCES), call, (has_bits(flags, os.O_ACCMODE),))
+        if abi < TRUNCATE_ABI:
+            yield Rule(ERRNO(errno.EACCES), call, (_opens(flags, os.O_RDONLY, os.O_TRUNC),))
+    # Once the supervisor is dead, a listener of the sandbox's own would be asked in its place.
+    yield Rule(_REFUSE, "seccomp", (has_bits(1, NEW_LISTENER),))
+    # ssh-agent and gpg-agent ask for this, and the supervisor could then not read their calls.
+    yield Rule(_PRETEND, "prctl", (_is(0, SET_DUMPABLE), Arg(1, EQ, 0), Arg(2, NE, DUMPABLE_MEANT)))
+    yield Rule(_REFUSE, "setpriority", (_is(0, _PRIO_USER),))
+    yield Rule(_REFUSE, "ioprio_set", (_is(0, _IOPRIO_WHO_USER),))
+    yield Rule(_REFUSE, "fcntl", (_is(1, fcntl.F_SETLEASE),))  # it holds up the host's own open()
+    if abi < SCOPES_ABI:  # each names the receiver of SIGIO in memory
+        yield Rule(_REFUSE, "fcntl", (_is(1, _F_SETOWN_EX),))
+        for owner in (_FIOSETOWN, _SIOCSPGRP):
+            yield Rule(_REFUSE, "ioctl", (_is(1, owner),))
+
+
+def _closed_sockets() -> Iterator[Rule]:
+    unsupported = ERRNO(errno.EPROTONOSUPPORT)
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for kind in _none_of(1, {socket.SOCK_STREAM}, bits=4):
+            yield Rule(unsupported, "socket", (_is(0, family), kind))
+        for protocol in _none_of(2, {0, socket.IPPROTO_TCP}, bits=16):
+            yield Rule(unsupported, "socket", (_is(0, family), protocol))
+    yield Rule(unsupported, "socket", (_is(0, socket.AF_NETLINK), Arg(2, NE, socket.NETLINK_ROUTE)))
+    for call in ("socket", "socketpair"):  # the kernel takes this for a datagram socket
+        yield Rule(unsupported, call, (_is(0, socket.AF_UNIX), _type(socket.SOCK_RAW)))
+    for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # each would connect
+        yield Rule(ERRNO(errno.EOPNOTSUPP), call, (has_bits(flags, socket.MSG_FASTOPEN),))
+
+    def option(action: int, level: int, name: Arg) -> Rule:
+        return Rule(action, "setsockopt", (_is(1, level), name))
+
+    unknown = ERRNO(errno.ENOPROTOOPT)
+    for level, allowed in _IP_OPTIONS.items():
+        yield from (option(unknown, level, name) for name in _none_of(2, allowed, bits=8))
+    yield from (option(unknown, socket.IPPROTO_TCP, _is(2, n)) for n in (_TCP_FASTOPEN_CONNECT, _TCP_ULP))
+    yield from (
+        option(_REFUSE, socket.SOL_SOCKET, _is(2, n)) for n in (socket.SO_BINDTODEVICE, _SO_BINDTOIFINDEX)
+    )
+    # With it, a server would share the port of a host's server, and take some of its connections.
+    yield option(_PRETEND, socket.SOL_SOCKET, _is(2, socket.SO_REUSEPORT))
+
+
+def _supervised(abi: int) -> Iterator[Rule]:
+    def notify(call: str, *conditions: Arg) -> Rule:
+        return Rule(NOTIFY, call, conditions)
+
+    yield from (notify(call) for call in metadata.CALLS if call != "truncate" or abi < TRUNCATE_ABI)
+    yield from map(notify, ("bind", "connect", "listen"))
+    yield notify("setsockopt", _is(1, socket.IPPROTO_IPV6), _is(2, socket.IPV6_V6ONLY))
+    for call in ("socket", "socketpair"):
+        yield notify(call, _is(0, socket.AF_UNIX), _type(socket.SOCK_DGRAM))
+    # A process that names itself as 0, as the guest does at each spawn, needs no answer.
+    yield from (notify(call, Arg(tuning.pid, NE, 0)) for call, tuning in processes.TUNINGS.items())
+    if abi < SCOPES_ABI:
+        yield notify("kill", Arg(0, NE, 0))
+        yield notify("fcntl", _is(1, fcntl.F_SETOWN))
+        yield from map(
+            notify, ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
+        )
+    else:
+        yield notify("kill", _is(0, -1))
+    # As much as registers show of the calls behind sem_open, shm_open and openpty. Landlock refuses what
+    # these miss, so they are no part of the confinement.
+    yield notify("ioctl", _is(1, TIOCGPTPEER))
+    yield from map(notify, ("link", "unlink"))
+    yield notify("linkat", _is(0, AT_FDCWD), _is(2, AT_FDCWD))
+    yield notify("unlinkat", _is(0, AT_FDCWD), _is(2, 0))
+    for call, flags in _OPENS.items():
+        absolute = [_is(0, AT_FDCWD)] * (call == "openat")
+        for more in (os.O_NOFOLLOW, os.O_CREAT | os.O_EXCL, os.O_NOCTTY):
+            yield notify(call, *absolute, _opens(flags, os.O_RDWR, more))
+
+
+def _is(position: int, value: int) -> Arg:
+    return Arg(position, MASKED_EQ, _WORD, value & _WORD)
+
+
+def _type(kind: int) -> Arg:
+    return Arg(1, MASKED_EQ, _SOCKET_TYPE, kind)
+
+
+def _opens(position: int, access: int, flags: int) -> Arg:
+    return Arg(position, MASKED_EQ, os.O_ACCMODE | flags, access | flags)
+
+
+def _none_of(position: int, allowed: Collection[int], bits: int) -> Iterator[Arg]:
+    """Comparisons that between them match each value whose low bits are not allowed.
+
+    A rule compares an argument only once, so the values are cut into aligned blocks.
+    """
+
+    def blocks(start: int, size: int, inside: list[int]) -> Iterator[Arg]:
+        if not inside:
+            yield Arg(position, MASKED_EQ, (1 << bits) - size, start)
+        elif len(inside) < size:
+            middle = start + size // 2
+            yield from blocks(start, size // 2, [value for value in inside if value < middle])
+            yield from blocks(middle, size // 2, [value for value in inside if value >= middle])
+
+    return blocks(0, 1 << bits, list(allowed))

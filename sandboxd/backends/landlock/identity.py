@@ -1,0 +1,76 @@
+"""Who a guest runs as. With no mount to map ids or to open a path, that depends on the host's folders."""
+
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+from sandboxd.backends.base import UIDS, Plan
+from sandboxd.errors import Unenforceable
+
+_NEEDED = 1 << 0 | 1 << 1 | 1 << 6 | 1 << 7  # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_SETGID and CAP_SETUID
+
+
+class Identity(NamedTuple):
+    uid: int
+    gid: int
+
+    def reaches(self, path: str) -> bool:
+        """Whether the modes of the folders above a path let this user pass."""
+        return all(self._may(str(folder), stat.S_IXOTH) for folder in Path(path).parents)
+
+    def reads(self, path: str) -> bool:
+        return self.reaches(path) and self._may(path, stat.S_IROTH)
+
+    def _may(self, path: str, right: int) -> bool:
+        status = os.stat(path)
+        shift = 6 if status.st_uid == self.uid else 3 if status.st_gid == self.gid else 0
+        return bool(status.st_mode >> shift & right)
+
+
+def can_switch() -> bool:
+    """Whether this process can give each session a uid of its own."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    ranges = [line.split() for line in Path("/proc/self/uid_map").read_text().splitlines()]
+    mapped = any(first == "0" and int(count) >= UIDS.stop for first, _, count in ranges)
+    return os.geteuid() == 0 and mapped and int(status["CapEff"], 16) & _NEEDED == _NEEDED
+
+
+def choose(plan: Plan) -> Identity:
+    """The session's own uid, unless the guest must use a folder of the host's: then that folder's owner."""
+    own, workspace = Identity(plan.uid, plan.uid), os.stat(plan.workspace)
+    needy = [grant.source for grant in plan.grants if grant.writable or not own.reads(grant.source)]
+    if plan.on_host:
+        chosen = _owner(plan.workspace)
+    elif workspace.st_gid == plan.uid and workspace.st_uid == plan.uid:  # an earlier guest has decided
+        chosen = own
+    elif needy:
+        chosen = _owner(needy[0])
+    elif workspace.st_gid == plan.uid:
+        chosen = Identity(workspace.st_uid, plan.uid)
+    else:
+        chosen = own if own.reaches(plan.workspace) else Identity(0, 0)
+    for folder in (plan.workspace, plan.home, plan.tmp):
+        if not chosen.reaches(folder):
+            raise Unenforceable(
+                f"commands run as uid {chosen.uid}, who cannot pass through the folders above {folder}; "
+                "run sandboxd as that user, or choose an open folder with --state-dir or XDG_CACHE_HOME"
+            )
+    return chosen
+
+
+def tasks_beside(uid: int) -> int:
+    """The threads that RLIMIT_NPROC may count already: all but those that are seen to be another user's."""
+    count = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            status = os.stat(f"/proc/{name}/task")
+        except OSError:
+            continue
+        count -= (status.st_nlink - 2) * (status.st_uid != uid)
+    return max(count, 0)
+
+
+def _owner(path: str) -> Identity:
+    status = os.stat(path)
+    return Identity(status.st_uid, status.st_gid)

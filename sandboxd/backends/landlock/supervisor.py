@@ -1,0 +1,113 @@
+"""A guest's parent. It answers the sandbox's supervised calls, and in the end kills all that is left.
+
+It has the guest's ids and no capability. Its own Landlock domain holds the guest's, so it can look into the
+sandbox, and the sandbox cannot look into it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import signal
+import socket
+import threading
+from functools import partial
+
+from sandboxd.backends.landlock import metadata, shared_memory, terminals
+from sandboxd.backends.landlock.local import Local
+from sandboxd.backends.landlock.loopback import Loopback
+from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice
+from sandboxd.backends.landlock.processes import Family, kill_children
+from sandboxd.backends.landlock.sockets import Sockets
+from sandboxd.backends.linux.syscalls import number_of
+
+_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
+
+
+def supervise(
+    guest: int, lifeline: int, handover: socket.socket, proxy: socket.socket, roots: list[int]
+) -> None:
+    """Return when the guest has died, or the daemon has let go of the lifeline."""
+    ends = select.poll()
+    for fd in (lifeline, os.pidfd_open(guest)):
+        ends.register(fd, select.POLLIN)
+    writable = metadata.Writable(roots)
+    handlers = {
+        **metadata.handlers(writable),
+        **Family(guest).handlers(),
+        **Sockets(Loopback(proxy, handover), Local(writable)).handlers(),
+        **_devices(),
+    }
+    if listener := socket.recv_fds(handover, 1, 1)[1]:  # else the guest has failed, and says why
+        # On a thread, so that nothing that a command asks for can delay the end.
+        threading.Thread(target=_answer, args=(listener[0], handlers, guest), daemon=True).start()
+    ends.poll()
+
+
+def end_all() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            # Waiting only after a kill, since a list of children can miss one that is just being adopted.
+            os.waitpid(-1, 0 if kill_children(os.getpid()) else os.WNOHANG)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _answer(listener: int, by_name: dict[str, Handler], guest: int) -> None:
+    handlers = {number_of(name): handler for name, handler in by_name.items()}
+    with contextlib.suppress(OSError):  # since Linux 6.6, the two can take turns on one CPU
+        fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    try:
+        while True:
+            with contextlib.suppress(FileNotFoundError, InterruptedError):  # the caller has gone
+                notice = Notice(listener)
+                notice.answer(*_outcome(handlers[notice.number], notice))
+    finally:
+        os.kill(guest, signal.SIGKILL)
+
+
+def _outcome(handler: Handler, notice: Notice) -> tuple[int | None, int]:
+    try:
+        with notice:  # closed before the answer: a copy of a socket would keep its port
+            return handler(notice), 0
+    except OSError as error:
+        return 0, error.errno or errno.EINVAL
+    except (ValueError, OverflowError, LookupError):  # arguments that make no sense
+        return 0, errno.EINVAL
+
+
+def _devices() -> dict[str, Handler]:
+    """Calls that may name a terminal or shared memory. Any other path is for Landlock to judge."""
+    memory = shared_memory.SharedMemory()
+
+    def name_in(folder: bytes, path: bytes) -> bytes:
+        return path[len(folder) :] if path.startswith(folder) else b""
+
+    def shared(notice: Notice, position: int) -> bytes:
+        return name_in(shared_memory.FOLDER, notice.text_if_readable(position))
+
+    def open_(at: int, notice: Notice) -> int | None:
+        path, flags = notice.text_if_readable(at), notice.integer(at + 1)
+        if name := name_in(shared_memory.FOLDER, path):
+            return memory.open(notice, name, flags)
+        if (name := name_in(terminals.FOLDER, path)).isdigit():
+            return terminals.open_by_name(notice, name, flags)
+        return PROCEED
+
+    def link(old: int, new: int, notice: Notice) -> int | None:
+        source = shared(notice, old)
+        return memory.link(source, target) if source and (target := shared(notice, new)) else PROCEED
+
+    def unlink(at: int, notice: Notice) -> int | None:
+        return memory.unlink(name) if (name := shared(notice, at)) else PROCEED
+
+    return {
+        "open": partial(open_, 0),
+        "openat": partial(open_, 1),
+        "link": partial(link, 0, 1),
+        "linkat": partial(link, 1, 3),
+        "unlink": partial(unlink, 0),
+        "unlinkat": partial(unlink, 1),
+        "ioctl": terminals.open_peer,
+    }
