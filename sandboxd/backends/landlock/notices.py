@@ -110,7 +110,7 @@ class Notice(contextlib.ExitStack):
         """Put a copy of a descriptor into the caller. Of `flags`, only O_CLOEXEC counts."""
         where = (0, fd, 0) if replacing is None else (_FLAG_SETFD, fd, replacing)
         request = bytearray(struct.pack("QIIII", self._id, *where, flags & os.O_CLOEXEC))
-        return fcntl.ioctl(self._listener, _ADD_FD, request)
+        return int(fcntl.ioctl(self._listener, _ADD_FD, request))
 
     def _read(self, position: int, size: int) -> bytes:
         memory = self._memory

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import select
 import signal
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from sandboxd.backends.linux.syscalls import syscall
 from sandboxd.guest import trees
 
 _SIGINFO_SIZE, _MAX_BUFFER = 128, 4096
+_FATAL, _EXIT_MS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM), 10
 
 
 class Tuning(NamedTuple):
@@ -56,33 +58,35 @@ class Family:
     def _check(self, pid: int, spare_guest: bool = True) -> None:
         if spare_guest and pid == self._guest:
             raise failure(errno.EPERM)
-        ancestor = trees.parent_of(pid)
-        while ancestor not in (self._head, 0):
+        ancestor = pid
+        while (above := trees.parent_of(ancestor)) != self._head:
+            if above == 0 or (above is None and ancestor == pid):
+                raise failure(errno.ESRCH if above is None else errno.EPERM)
             # One that has just exited has left its children to the guest, so the walk starts again.
-            ancestor = trees.parent_of(pid) if (above := trees.parent_of(ancestor)) is None else above
-            if ancestor is None:
-                break
-        if ancestor != self._head:
-            raise failure(errno.ESRCH if ancestor is None else errno.EPERM)
+            ancestor = above or pid
 
-    def _send(self, pid: int, number: int, info: bytes | None = None) -> int:
-        pidfd = os.pidfd_open(pid)
-        try:
+    def _send(self, notice: Notice, pid: int, number: int, info: bytes | None = None) -> int:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, pidfd := os.pidfd_open(pid))
             self._check(pid, spare_guest=number != 0)
-            return syscall("pidfd_send_signal", pidfd, number, info, 0)
-        finally:
-            os.close(pidfd)
+            syscall("pidfd_send_signal", pidfd, number, info, 0)
+            if number in _FATAL and trees.parent_of(pid) == notice.process != self._guest:
+                # Else SIGCHLD is apt to interrupt the caller's next kill, which no program expects.
+                exited = select.poll()
+                exited.register(pidfd, select.POLLIN)
+                exited.poll(_EXIT_MS)
+        return 0
 
     def _kill(self, notice: Notice) -> int | None:
         pid, number = notice.integer(0), notice.integer(1)
         if pid in (0, notice.thread) or pid == notice.process:
             return PROCEED
         if pid > 0:
-            return self._send(pid, number)
+            return self._send(notice, pid, number)
         if pid == -1:
             for other in trees.descendants(self._head) - {self._guest, notice.process}:
                 with contextlib.suppress(ProcessLookupError):
-                    self._send(other, number)
+                    self._send(notice, other, number)
             return 0
         # A group lies in one session, and no session has processes both inside and outside.
         self._check(self._member_of(-pid))
@@ -103,7 +107,7 @@ class Family:
         if (pid := notice.integer(0)) == notice.process:
             return PROCEED
         info = notice.read(2, _SIGINFO_SIZE)
-        return self._send(pid, notice.integer(1), notice.integer(1).to_bytes(4, "little") + info[4:])
+        return self._send(notice, pid, notice.integer(1), notice.integer(1).to_bytes(4, "little") + info[4:])
 
     def _signal_pidfd(self, notice: Notice) -> int:
         pid = notice.fact(f"fdinfo/{notice.integer(0)}", "Pid")
@@ -111,7 +115,7 @@ class Family:
             raise failure(errno.EINVAL)
         if int(pid) <= 0:
             raise failure(errno.ESRCH)
-        return self._send(int(pid), notice.integer(1))
+        return self._send(notice, int(pid), notice.integer(1))
 
     def _signal_thread(self, call: str, notice: Notice) -> int | None:
         # libc's own signals between threads count only if the process itself sent them.
