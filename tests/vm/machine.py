@@ -12,8 +12,8 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROGRAMS = ("qemu-system-x86_64", "busybox", "mke2fs", "dpkg-deb", "apt-get")
 _MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay")
-# Emulation is slow enough without defences against a real processor's faults.
-_KERNEL_FLAGS = "console=ttyS0 loglevel=1 panic=-1 mitigations=off init_on_alloc=0"
+# QEMU translates code anew for each address that it runs at, so randomized addresses slow every exec.
+_KERNEL_FLAGS = "console=ttyS0 loglevel=1 panic=-1 mitigations=off init_on_alloc=0 norandmaps"
 
 
 def download_kernel():

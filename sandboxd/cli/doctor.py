@@ -1,0 +1,98 @@
+"""`sandboxd doctor`: run a command on each backend, and say what is enforced, what is not, and the fix."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from typing import Any
+
+import uvloop
+
+from sandboxd.backends import choice, remedies
+from sandboxd.cli.program import Arguments, Command, Parser, json_flag, print_json, printable
+from sandboxd.cli.serve import config_flags, config_of
+from sandboxd.errors import SandboxError, Unenforceable
+from sandboxd.policy import Policy
+from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.removal import remove_tree
+from sandboxd.sessions.node import Node
+from sandboxd.sessions.settings import Settings
+from sandboxd.sessions.store import Store
+from sandboxd.wire.operations import parse_operation
+
+Finding = dict[str, Any]
+_LAYERS = {"landlock": "Landlock ABI {}", "seatbelt": "Seatbelt", "ownUid": "a uid for each session"}
+
+
+def _define(parser: Parser) -> None:
+    json_flag(parser)
+    parser.add_argument("--apparmor", action="store_true", help="print the AppArmor profile for this install")
+    config_flags(parser, ["config", "profile", "backend", "landlock_abi"])
+
+
+def _doctor(arguments: Arguments) -> int:
+    if arguments.apparmor:
+        print(remedies.apparmor_profile(), end="")
+        return 0
+    settings = dataclasses.replace(config_of(arguments).settings(), workspace=None, disk_reserve=0)
+    eligible = choice.candidates(settings.backend, settings.ceiling)
+    names = dict.fromkeys([*choice.candidates("auto", Policy()), *eligible])
+    host = remedies.Host.read()
+    findings = {name: _examine(dataclasses.replace(settings, backend=name), host) for name in names}
+    chosen = next((name for name in eligible if findings[name]["works"]), None)
+    if arguments.json:
+        print_json({"backend": chosen, "backends": findings})
+    else:
+        for name, finding in findings.items():
+            _print(name, finding)
+        print(f"sandboxd would use {chosen}." if chosen else "sandboxd would refuse to start.")
+    return 0 if chosen else 1
+
+
+def _examine(settings: Settings, host: remedies.Host) -> Finding:
+    """With a state folder and a workspace of its own, so that a running daemon is left alone."""
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="sandboxd-doctor-"))
+    try:
+        os.chmod(folder, 0o711)  # a session's uid must pass through
+        enforced, error = uvloop.run(_try(dataclasses.replace(settings, state_dir=folder))), None
+        fixes = remedies.for_gaps(enforced, host)
+    except SandboxError as refusal:
+        enforced, error = None, refusal.details.get("reasons", {}).get(settings.backend, refusal.message)
+        fixes = remedies.for_refusal(settings.backend, error, host)
+    finally:
+        remove_tree(folder, unlock=True)
+    return {"works": not error, "error": error, "enforced": enforced, "fixes": [f._asdict() for f in fixes]}
+
+
+async def _try(settings: Settings) -> dict[str, Any]:
+    with contextlib.closing(Store(settings.state_dir)) as store:
+        node = await Node.open(settings, store)
+        try:
+            if "exec" in settings.ceiling.ops:
+                request = parse_operation({"op": "exec", "command": "true"})
+                if (result := await node.perform(Caller(), DEFAULT, request))["exitCode"]:
+                    raise Unenforceable(f"a guest starts, but cannot run a shell: {result['stderr'].strip()}")
+        finally:
+            await node.close()
+    return node.enforced
+
+
+def _print(name: str, finding: Finding) -> None:
+    rows = [("because", finding["error"])]
+    if enforced := finding["enforced"]:
+        layers = {key: value for key, value in enforced.items() if value and key not in ("limits", "gaps")}
+        named = (_LAYERS.get(k, k if v is True else f"{k} {{}}").format(v) for k, v in layers.items())
+        rows = [
+            ("enforced", ", ".join(named)),
+            ("limits", ", ".join(f"{limit}: {mechanism}" for limit, mechanism in enforced["limits"].items())),
+            *(("not enforced", gap) for gap in enforced["gaps"]),
+        ]
+    for fix in finding["fixes"]:
+        rows += [("to fix", fix["problem"]), ("", f"$ {fix['command']}")]
+    print(f"{name}: {'works' if enforced else 'does not work'}")
+    for label, text in rows:
+        print(f"  {label:14}{printable(text)}")
+    print()
+
+
+COMMANDS = {"doctor": Command(_doctor, _define)}
