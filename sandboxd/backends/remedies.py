@@ -36,12 +36,19 @@ _START = {
     "podman": "systemctl --user start podman.socket",
     "desktop": "open -a Docker",
 }
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _IMAGE = "python:3.13"
 
 
 class Fix(NamedTuple):
     problem: str
     command: str
+
+
+_IN_A_CONTAINER = Fix(
+    "a container's own confinement refuses namespaces; rather than loosen it, use landlock",
+    "sandboxd serve --backend landlock",
+)
 
 
 class Host(NamedTuple):
@@ -57,8 +64,7 @@ class Host(NamedTuple):
     def read(cls) -> Self:
         return cls(
             is_root=os.geteuid() == 0,
-            in_container="KUBERNETES_SERVICE_HOST" in os.environ
-            or any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))),
+            in_container=any(map(os.path.exists, _CONTAINER_MARKS)) or "KUBERNETES_PORT" in os.environ,
             sysctls={
                 name: _text(f"/proc/sys/{name.replace('.', '/')}") for name in (*_SWITCHES, _APPARMOR_SWITCH)
             },
@@ -82,11 +88,15 @@ def for_refusal(backend: str, error: str, host: Host) -> list[Fix]:
         return [Fix("libseccomp is not installed", host.installing("libseccomp"))]
     if "Landlock" in error:
         return list(_landlock(host))
-    return list(_namespaces(host)) if backend == "linux" else []
+    if backend == "linux":
+        return list(_namespaces(host)) or [_IN_A_CONTAINER] * host.in_container
+    return []
 
 
-def for_gaps(enforced: dict[str, Any], host: Host) -> list[Fix]:
-    fixes = list(_landlock(host)) if enforced.get("landlock") == 0 else []
+def for_gaps(backend: str, enforced: dict[str, Any], host: Host) -> list[Fix]:
+    if backend not in ("linux", "landlock"):  # the others' gaps are not this host's doing
+        return []
+    fixes = [] if enforced["landlock"] else list(_landlock(host))
     if "rlimit" in enforced["limits"].values():
         fixes.append(_cgroup(host))
     return fixes
@@ -102,19 +112,13 @@ def apparmor_profile() -> str:
 
 
 def _namespaces(host: Host) -> Iterator[Fix]:
-    if host.in_container:
-        yield Fix(
-            "a container's own confinement refuses namespaces; rather than loosen it, use landlock",
-            "sandboxd serve --backend landlock",
-        )
-        return
     for name, value in _SWITCHES.items():
         if host.sysctls[name] == "0":
             yield Fix(
                 f"user namespaces are turned off by {name}",
                 f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-sandboxd.conf && sudo sysctl --system",
             )
-    if host.sysctls[_APPARMOR_SWITCH] == "1" and not host.is_root:
+    if host.sysctls[_APPARMOR_SWITCH] == "1" and not (host.is_root or host.in_container):
         yield Fix("AppArmor keeps user namespaces from programs that have no profile", _INSTALL_PROFILE)
 
 

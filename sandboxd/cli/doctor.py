@@ -55,7 +55,7 @@ def _examine(settings: Settings, host: remedies.Host) -> Finding:
     try:
         os.chmod(folder, 0o711)  # a session's uid must pass through
         enforced, error = uvloop.run(_try(dataclasses.replace(settings, state_dir=folder))), None
-        fixes = remedies.for_gaps(enforced, host)
+        fixes = remedies.for_gaps(settings.backend, enforced, host)
     except SandboxError as refusal:
         enforced, error = None, refusal.details.get("reasons", {}).get(settings.backend, refusal.message)
         fixes = remedies.for_refusal(settings.backend, error, host)

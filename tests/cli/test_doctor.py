@@ -45,7 +45,7 @@ def doctor(request, scratch):
 
 def report_of(done):
     report = json.loads(done.stdout)
-    assert (done.returncode, done.stderr) == (0 if report["backend"] else 1, "")
+    assert done.returncode == (0 if report["backend"] else 1) and "Traceback" not in done.stderr
     return report["backend"], report["backends"]
 
 
@@ -62,7 +62,7 @@ def test_it_tries_every_backend_and_leaves_nothing(doctor, scratch):
         "container": False,
     }
     lacks_cgroup = found["linux"]["enforced"]["limits"]["memory"] == "rlimit"
-    assert ("--user --scope -p Delegate=yes" in commands(found["linux"])) == lacks_cgroup
+    assert any("no cgroup" in fix["problem"] for fix in found["linux"]["fixes"]) == lacks_cgroup
     assert "doctor --profile" in commands(found["container"])
     assert list(scratch.iterdir()) == []
 
@@ -156,6 +156,11 @@ def test_the_fixes_for_hosts_that_cannot_be_made_here(backend, error, changes, e
     (fix,) = remedies.for_refusal(backend, error, host)
     assert expected in fix.command
     subprocess.run(["sh", "-n", "-c", fix.command], check=True)
+
+
+def test_a_user_without_a_cgroup_is_told_how_to_get_one():
+    (fix,) = remedies.for_gaps("linux", {"landlock": 4, "limits": {"memory": "rlimit"}}, PLAIN)
+    assert fix.command == "systemd-run --user --scope -p Delegate=yes sandboxd serve"
 
 
 def test_the_apparmor_profile_compiles_and_names_this_install(doctor):

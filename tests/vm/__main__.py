@@ -8,7 +8,19 @@ import sys
 from tests.vm import machine
 
 SUITE = ["tests/vm/check_machine.py", "tests/backends/test_invariants.py", "tests/sessions/test_limits.py"]
-PYTEST = [sys.executable, "-m", "pytest", "-p", "tests.vm.plugin", "-m", "not slow", "--timeout", "600"]
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-p",
+    "tests.vm.plugin",
+    "-m",
+    "not slow",
+    "--timeout",
+    "600",
+    "-n",
+    "2",
+]
 
 parser = argparse.ArgumentParser(prog="python -m tests.vm", description=__doc__)
 parser.add_argument("--kernel", metavar="DEB", help="a linux-image package; by default apt downloads one")
