@@ -135,7 +135,11 @@ class _Cell(Cell):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._short_tmp)
         if self._guest:
-            await asyncio.to_thread(launch.kill_session, self._guest)
+            try:
+                killing = asyncio.get_running_loop().run_in_executor(None, launch.kill_session, self._guest)
+            except RuntimeError:  # an embedded session is closed at exit, when no thread takes work
+                return launch.kill_session(self._guest)
+            await killing
 
     async def _is_ready(self) -> bool:
         self.socket.setblocking(False)

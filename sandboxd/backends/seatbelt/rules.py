@@ -13,7 +13,8 @@ from sandboxd.data import system_table
 from sandboxd.paths import within
 
 TABLE = system_table("seatbelt")
-_READ, _WRITE = "file-read*", "file-write*"
+# A hard link would give a file a second path, under other rules.
+_READ, _WRITE = "file-read*", "file-write* file-link"
 
 
 class Rules:

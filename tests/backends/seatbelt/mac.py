@@ -17,7 +17,9 @@ import aiohttp.web, asyncio, uvloop, zoneinfo  # while they can still tell that 
 sys.modules["tempfile"]._O_TMPFILE_WORKS = False
 import importlib, sandboxd.backends.seatbelt.launch as launch
 launch.SANDBOX_EXEC = {sandbox_exec!r}
-sys.exit(importlib.import_module("sandboxd.cli." + sys.argv.pop(1)).main())
+if (program := sys.argv.pop(1)) != "python3":
+    sys.exit(importlib.import_module("sandboxd.cli." + program).main())
+exec(sys.argv[-1])
 """
 
 

@@ -175,6 +175,22 @@ def test_embedded_use(mac, scratch):
     assert not (scratch / "outside").exists()
 
 
+def test_an_embedded_session_that_is_left_open_ends_with_its_program(mac, scratch):
+    marker = unique_sleep()
+    code = (
+        f"import sandboxd; s = sandboxd.local(None); print(s.shell('sleep {marker} & echo $TMPDIR').stdout)"
+    )
+    done = run(mac.command("python3", "-c", code), env=mac.env(mac.own(scratch)), cwd=scratch)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("/tmp/") and not os.path.lexists(done.stdout.strip())
+    eventually(lambda: not is_running(marker))
+
+
+def test_doctor_tries_it(mac, scratch):
+    done = run(mac.command("sandboxd", "doctor"), env=mac.env(mac.own(scratch)), cwd=scratch)
+    assert done.stdout.startswith("seatbelt: works") and done.stdout.endswith("would use seatbelt.\n")
+
+
 _SKIP_PROFILE = 'while [ "$1" != -p ]; do shift; done; shift 2; exec "$@"'
 
 

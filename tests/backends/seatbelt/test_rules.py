@@ -95,6 +95,8 @@ def test_a_guarded_path_cannot_be_changed_or_moved_and_nor_can_the_folders_above
     for path in ("", "/.git", "/.git/hooks", "/a", "/a/b", "/a/b/.env"):
         assert not profile.allows("file-write-unlink", PROJECT + path), path
     assert profile.allows("file-write-unlink", f"{PROJECT}/.git/index")
+    assert [profile.allows("file-link", f"{PROJECT}/{path}") for path in paths] == [False, False, True, True]
+    assert not profile.allows("file-link", "/usr/local/bin/tool")
     assert not profile.allows("file-write-setugid", f"{PROJECT}/f")
 
 
