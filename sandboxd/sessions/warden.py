@@ -2,88 +2,112 @@
 
 A mount guards only what existed when it was made, and is lost when the host replaces the file. So each
 guarded path is looked at before an operation and after a command. What the host changed is guarded anew.
-What a sandbox may have made is set aside, never deleted. No path is ever followed through a link.
+What a sandbox may have made is set aside, never deleted. Where no mount guards a path, its original is kept
+and put back.
 """
 
-import contextlib
 import os
-import stat
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sandboxd.backends.base import Guard
+from sandboxd.paths import outermost, within
+from sandboxd.sessions.aside import set_aside, set_aside_new
 from sandboxd.sessions.grants import Watch
+from sandboxd.sessions.originals import Original
 
 Signature = tuple[int, int, int] | None
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
+_SHUT = (0, 0, 0)
 
 
 def signature(path: str) -> Signature:
     """The inode alone will not do: file systems reuse its number at once."""
     try:
         status = os.lstat(path)
+    except PermissionError:  # a command may have closed the folder, to hide what it made there
+        return _SHUT
     except OSError:
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size
 
 
 class Warden:
-    """The state of the watched paths at one moment, which was the host's doing."""
+    """The state of the watched paths at one moment, which was the host's doing.
 
-    def __init__(self, watch: Watch, roots: list[str], covered: bool) -> None:
-        self.watch, self._roots, self._covered = watch, roots, covered
+    While a sandbox is at work, what lies there may be its doing. So what `elders` know is taken from them.
+    """
+
+    def __init__(
+        self,
+        watch: Watch,
+        roots: list[str],
+        covered: bool,
+        covers_links: bool = True,
+        elders: Sequence["Warden"] = (),
+    ) -> None:
+        self.watch, self.covered, self._roots = watch, covered, roots
         paths = [guard.path for guard in watch.guards] + watch.sealed + watch.landmarks
         self._seen = {path: signature(path) for path in paths}
         self._names = {folder: _names_in(folder) for folder in watch.sealed}
+        protected = self._protected()
+        known: dict[str, Original] = {}
+        for elder in elders:
+            known |= elder._originals
+            self._seen |= {path: None for path in protected & elder._protected() if elder._lacks(path)}
+            for folder in self._names.keys() & elder._names.keys():
+                self._names[folder], self._seen[folder] = elder._names[folder], elder._seen[folder]
+        bare = outermost(
+            path
+            for path in protected
+            if path in known or self._seen[path] not in (None, _SHUT)
+            if not covered or (not covers_links and (path in known or os.path.islink(path)))
+        )
+        self._originals: dict[str, Original] = {
+            path: known.get(path) or Original(path, roots) for path in bare
+        }
+        self._seen = {path: seen for path, seen in self._seen.items() if not within(path, *bare)}
 
     def keep_only(self, visible: Callable[[Guard], bool]) -> None:
         """Stop watching the guards that turned out to lie nowhere in the sandbox."""
         kept = [guard for guard in self.watch.guards if visible(guard)]
         for path in {guard.path for guard in self.watch.guards} - {guard.path for guard in kept}:
-            del self._seen[path]
+            self._seen.pop(path, None)
+            self._originals.pop(path, None)
         self.watch.guards = kept
 
     def changed(self) -> list[str]:
-        return [path for path, seen in self._seen.items() if signature(path) != seen]
+        kept = [path for path, original in self._originals.items() if original.changed()]
+        return kept + [path for path, seen in self._seen.items() if signature(path) != seen]
 
     def undo(self, changed: list[str]) -> list[dict[str, Any]]:
         """Set aside what a sandbox may have done, and report it. What `changed` then finds is the host's."""
-        planted = []
-        protected = {guard.path for guard in self.watch.guards if not guard.hidden}
+        reports, faults, protected = [], [], self._protected()
         for path in changed:
-            if path in self._names:
-                planted += [f"{path}/{name}" for name in _names_in(path) - self._names[path]]
-            elif path in protected and self._seen[path] is None:
-                planted.append(path)
-        reports = [report for path in planted if (report := self._set_aside(path))]
-        for path in {*self.watch.sealed, *self.watch.landmarks} & {*changed}:
+            try:
+                if path in self._originals:
+                    reports.append(self._originals[path].restore())
+                elif path in self._names:
+                    top = min((folder for folder in self._names if within(path, folder)), key=len)
+                    reports.append(set_aside_new(path, self._names[path], top, self._roots))
+                elif path in protected and self._lacks(path):
+                    reports.append(set_aside(path, self._roots))
+            except OSError as error:  # one that fails must not shield the rest
+                faults.append(error)
+        if faults:
+            raise faults[0]
+        for path in {*self.watch.sealed, *self.watch.landmarks} & {*changed} & self._seen.keys():
             self._seen[path] = signature(path)
-        return reports
+        return [report for report in reports if report]
 
-    def _set_aside(self, path: str) -> dict[str, Any] | None:
-        """Rename the path, or the first link on the way to it."""
-        moved = max((root for root in self._roots if path.startswith(f"{root}/")), key=len)
-        names = path[len(moved) + 1 :].split("/")
-        with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
-            folder = os.open(moved, _FOLDER)
-            stack.callback(os.close, folder)
-            for name in names:
-                moved += f"/{name}"
-                if moved == path or not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                    break
-                folder = os.open(name, _FOLDER, dir_fd=folder)
-                stack.callback(os.close, folder)
-            suffix = f".sandboxd-set-aside-{time.time_ns():x}"
-            os.fchmod(folder, stat.S_IMODE(os.fstat(folder).st_mode) | stat.S_IRWXU)
-            os.rename(name, name + suffix, src_dir_fd=folder, dst_dir_fd=folder)
-            message = f"{path} is protected, so the change was set aside as {moved}{suffix}"
-            return {"kind": "file", "path": path, "setAsideAs": moved + suffix, "message": message}
-        return None
+    def _protected(self) -> set[str]:
+        return {guard.path for guard in self.watch.guards if not guard.hidden}
+
+    def _lacks(self, path: str) -> bool:
+        return self._seen.get(path, _SHUT) is None
 
 
 def _names_in(folder: str) -> set[str]:
     try:
-        return {name for name in os.listdir(folder) if ".sandboxd-set-aside-" not in name}
+        return set(os.listdir(folder))
     except OSError:
         return set()
