@@ -12,6 +12,7 @@ import io
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from functools import cached_property
@@ -25,11 +26,13 @@ from tests.rig import eventually, need, need_programs
 BUSYBOX, DEBIAN = "localhost/sandboxd-test-busybox:latest", "localhost/sandboxd-test-debian:latest"
 CACHE = Path.home() / ".cache/sandboxd-tests"
 _PACKAGES = "python3,python3-venv,python-is-python3,git,curl,ca-certificates,make,gcc,libc6-dev,adduser"
-# An engine would otherwise share these folders with the machine's own, or use its containerd.
+_CHECKOUT = Path(__file__).parents[2]
+# An engine would otherwise share some folders with the machine's own, or use its containerd.
 _APART = """
-for folder in /run/docker /run/containerd /etc/docker; do
-    mkdir -p $folder && mount -t tmpfs tmpfs $folder || exit
+while [ "$1" != -- ]; do
+    mkdir -p "$1" && mount -t tmpfs tmpfs "$1" && shift || exit
 done
+shift
 exec "$@"
 """
 
@@ -93,6 +96,9 @@ class Engine:
         """The output of a `docker` command, which must succeed."""
         return _output(*self.command(*arguments), **options)
 
+    def containers(self, label="sandboxd.session"):
+        return self.docker("ps", "--all", "--quiet", f"--filter=label={label}").split()
+
     @cached_property
     def busybox(self):
         self.docker("import", "-", BUSYBOX, input=busybox_tarball())
@@ -105,26 +111,84 @@ class Engine:
 
 
 @contextlib.contextmanager
-def running_engine(*flags):
-    """`flags` are for `dockerd`. Root alone can reach the engine, unless they name a `--group`."""
+def running_engine(*flags, hide=()):
+    """`flags` are for `dockerd`. Root alone can reach the engine, unless they name a `--group`.
+
+    The engine sees the folders in `hide` as empty, as if it ran on another machine.
+    """
+    need_programs("dockerd")
+
+    def command(engine):
+        folder = engine.folder
+        return [
+            *("dockerd", f"--host={engine.host}", f"--data-root={folder}/data", f"--exec-root={folder}/run"),
+            *(f"--pidfile={folder}/pid", "--iptables=false", "--bridge=none", "--shutdown-timeout=1"),
+            f"--cgroup-parent={folder.name}",  # a relative name lies beneath the engine's own cgroup
+            *flags,
+        ]
+
+    with _running(command, ["/run/docker", "/run/containerd", "/etc/docker", *hide]) as engine:
+        yield engine
+
+
+@contextlib.contextmanager
+def running_podman():
+    """Podman's Docker-compatible service, as root."""
+    need_programs("podman")
+
+    def command(engine):
+        folder = engine.folder
+        # Its own defaults are above what a machine's hard limits may be.
+        (folder / "conf").write_text(
+            '[containers]\ndefault_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]\n'
+        )
+        return [
+            *("env", f"CONTAINERS_CONF={folder}/conf"),
+            *(sys.executable, "-m", "tests.rig.own_cgroups", folder.name, "podman", f"--root={folder}/data"),
+            *(f"--runroot={folder}/run", f"--tmpdir={folder}/tmp", "--cgroup-manager=cgroupfs"),
+            *("--events-backend=file", "system", "service", "--time=0", engine.host),
+        ]
+
+    with _running(command, ["/run/libpod", "/run/runc", "/run/netns", "/var/lib/containers"]) as engine:
+        yield engine
+
+
+@contextlib.contextmanager
+def _running(command, hide):
     need(os.geteuid() == 0, "needs root")
-    need_programs("dockerd", "docker")
+    need_programs("docker")
     folder = Path(tempfile.mkdtemp(prefix="sbx-docker-")).resolve()
     folder.chmod(0o711)
     engine, log = Engine(folder), folder / "log"
-    command = [
-        *("setpriv", "--pdeathsig=TERM", "unshare", "--net", "--mount", "sh", "-c", _APART, "sh", "dockerd"),
-        *(f"--host={engine.host}", f"--data-root={folder}/data", f"--exec-root={folder}/run"),
-        *(f"--pidfile={folder}/pid", "--iptables=false", "--bridge=none", "--shutdown-timeout=1"),
-        f"--cgroup-parent={folder.name}",  # a relative name lies beneath the engine's own cgroup
-        *flags,
+    apart = [
+        "setpriv",
+        "--pdeathsig=TERM",
+        "unshare",
+        "--net",
+        "--mount",
+        "sh",
+        "-c",
+        _APART,
+        "sh",
+        *hide,
+        "--",
     ]
     with log.open("wb") as output:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            [*apart, *command(engine)], cwd=_CHECKOUT, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+    engine.pid = process.pid
 
     def ready():
-        assert process.poll() is None, f"dockerd did not start: {log.read_text()}"
-        return "API listen on" in log.read_text()
+        assert process.poll() is None, f"the engine did not start: {log.read_text()}"
+        return subprocess.run(engine.command("ps"), capture_output=True).returncode == 0
+
+    def cgroups_gone():
+        left = [path for path, _, _ in os.walk("/sys/fs/cgroup", topdown=False) if folder.name in path]
+        for path in left:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+        return not left
 
     try:
         eventually(ready, 120)
@@ -134,9 +198,7 @@ def running_engine(*flags):
             engine.docker("rm", "--force", *engine.docker("ps", "--all", "--quiet").split())
         process.terminate()
         process.wait(120)
-        for cgroup, _, _ in os.walk("/sys/fs/cgroup", topdown=False):
-            if folder.name in Path(cgroup).parts:
-                os.rmdir(cgroup)
+        eventually(cgroups_gone)
         remove_tree(str(folder))
 
 

@@ -97,11 +97,10 @@ class Engine:
                 "Host: engine\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n".encode()
             )
             try:
-                status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-                if status not in (b"101", b"200"):
-                    raise Unenforceable(
-                        f"the container engine refused to attach, with status {status.decode()}"
-                    )
+                head = await reader.readuntil(b"\r\n\r\n")
+                if head.split()[1] not in (b"101", b"200"):  # Podman builds the container only now
+                    reason = " ".join((await reader.read(1000)).decode(errors="replace").split())
+                    raise Unenforceable(f"the container engine cannot attach to the container: {reason}")
             except BaseException:
                 writer.close()
                 raise

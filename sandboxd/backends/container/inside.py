@@ -66,18 +66,20 @@ def _confine(order: Order) -> Order:
 def _check_mounts(writable: dict[str, bool]) -> None:
     """Some engines leave writable what is mounted beneath a read-only folder."""
     with open("/proc/self/mountinfo", "rb") as file:
-        escaped = [line.split()[4] for line in file]
-    points = [
-        os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), each)) for each in escaped
-    ]
-    for point in [*points, *writable]:
+        listed = {_unescaped(words[4]): words[5].startswith(b"rw") for words in map(bytes.split, file)}
+    for point in (point for point, is_writable in listed.items() if is_writable):
         ours = max((target for target in writable if within(point, target)), key=len, default=None)
         if ours and not writable[ours]:
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # no command can get there either
+            # It may lie hidden beneath a later mount, where no command can get either.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
                 if not os.statvfs(point).f_flag & os.ST_RDONLY:
                     raise OSError(
                         f"the engine left {point} writable; grant no folder with a mount beneath it"
                     )
+
+
+def _unescaped(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path))
 
 
 def _take_limits(order: Order) -> None:

@@ -57,6 +57,9 @@ class Layout:
             Grant(plan.tmp, "/tmp", True),
             Grant(plan.var_tmp, "/var/tmp", True),
         ]
+        # An image's /root is closed to other users, and so would a mount beneath it be.
+        if user[0] != 0 and any(within(grant.target, "/root") for grant in self.shared):
+            private.append(Grant(f"{self._props}/root", "/root", True))
         self.private = [own for own in private if all(own.target != other.target for other in self.shared)]
         for folder in [own.source for own in self.private] + [plan.workspace] * (not plan.on_host):
             self._provide(*os.path.split(folder), is_folder=True)
