@@ -6,7 +6,12 @@ from collections.abc import Iterable
 
 def within(path: str, *folders: str) -> bool:
     """Whether a normalized absolute path is one of the folders or lies beneath one."""
-    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+    for folder in folders:
+        if path.startswith(folder) and (
+            len(path) == len(folder) or path[len(folder)] == "/" or folder == "/"
+        ):
+            return True
+    return False
 
 
 def outermost(paths: Iterable[str]) -> list[str]:

@@ -114,6 +114,8 @@ class Backend(abc.ABC):
     """Making one, or starting a guest, raises `Unenforceable` where this host cannot do it."""
 
     name: ClassVar[str]
+    # How many guests a daemon keeps confined and waiting for a session.
+    spares: ClassVar[int] = 0
     # Whether a workspace that sandboxd made is at /workspace, and not at its host path.
     remaps: ClassVar[bool] = True
     # Whether the kernel keeps commands from changing a guarded path that exists.

@@ -69,6 +69,7 @@ class Processes:
         os.set_blocking(self._wakeup, False)
         os.set_blocking(waker, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.siginterrupt(signal.SIGCHLD, False)  # a call that waits for a supervisor would fail with EINTR
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         loop.watch(self._wakeup, loop.READ, self._on_signal)
 

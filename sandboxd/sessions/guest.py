@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,12 @@ log = logging.getLogger("sandboxd")
 
 class Guest:
     def __init__(
-        self, cell: Cell, plan: Plan, warden: Warden, survey: Callable[[], Warden], oversee: Oversee
+        self,
+        cell: Cell,
+        plan: Plan,
+        warden: Warden,
+        survey: Callable[[], Awaitable[Warden]],
+        oversee: Oversee,
     ) -> None:
         self.cell, self.plan, self.policy = cell, plan, plan.policy
         self.calls: dict[Stream, Act] = {}
@@ -156,7 +161,7 @@ class Guest:
                 self.undo_changes()
                 if self.ending or not (reloaded or self.is_stale()):
                     return
-                warden = self._survey()
+                warden = await self._survey()
                 warden.keep_only(lambda guard: bool(self.cell.view.locate([guard])))
                 if warden.watch.guards == self._warden.watch.guards and not self.is_stale():
                     return

@@ -26,6 +26,7 @@ from sandboxd.sessions.guest import Guest
 from sandboxd.sessions.registry import Registry, check_name, now_ms
 from sandboxd.sessions.session import Host, Session, gone
 from sandboxd.sessions.settings import Settings
+from sandboxd.sessions.spares import Spares
 from sandboxd.sessions.store import Store
 from sandboxd.version import __version__
 from sandboxd.wire import operations as wire
@@ -39,6 +40,7 @@ class Node:
     host: Host
     sessions: Registry
     enforced: dict[str, Any]
+    _spares: Spares
     _upkeep: "list[asyncio.Task[None]]"
 
     def __init__(self, settings: Settings, store: Store, overseers: Sequence[Overseer]) -> None:
@@ -56,6 +58,7 @@ class Node:
         node.host, node.sessions, node.enforced = await startup.start(settings, store, node.overseen)
         for session in node.sessions:
             node._schedule_expiry(session)
+        node._spares = Spares(node.host, node.sessions)
         node._upkeep = [
             asyncio.create_task(node.disk.watch(node.sessions)),
             asyncio.create_task(upkeep.release_idle_guests(node.sessions, settings.idle_seconds)),
@@ -70,6 +73,7 @@ class Node:
         await asyncio.gather(
             *(session.close(error) for session in self.sessions), *self._tasks, return_exceptions=True
         )
+        await self._spares.close()
         await self.host.backend.close()
         for overseer in self.overseers:
             await overseer.close()
@@ -197,7 +201,13 @@ class Node:
             wish = intersect(wish, Policy(image=image))
         wish = Policy() if name == DEFAULT and not wishes else wish
         draft = self.sessions.draft(caller.subject, name, wish, spec.labels or {}, spec.ttl_ms)
-        session = (name and self.sessions.find(caller, name)) or await self._add(caller, draft)
+        if not (session := self.sessions.find(caller, name) if name else None):
+            draft = await self._spares.become(draft)
+            try:
+                session = await self._add(caller, draft)
+            finally:
+                if session is not draft and draft.guests:
+                    await self._detached(self._spares.discard(draft))
         if session is not draft:
             if wishes and (widening(session.policy, draft.policy) or widening(draft.policy, session.policy)):
                 raise AlreadyExists(f"the session {name!r} exists under another policy; narrow or destroy it")
@@ -267,7 +277,8 @@ class Node:
     async def set_ceiling(self, ceiling: Policy) -> None:
         """Live sessions follow at once."""
         self.host.ceiling = Ceiling(ceiling, self.settings)
-        await asyncio.gather(*(session.refresh() for session in self.sessions))
+        await asyncio.gather(*(session.refresh() for session in self.sessions), self._spares.clear())
+        self._spares.refill()
         await asyncio.gather(*(guest.guard_anew(reloaded=True) for guest in self._guests()))
 
     async def revoke(self, tokens: set[str]) -> None:

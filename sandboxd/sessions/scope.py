@@ -26,6 +26,13 @@ def confinement(policy: Policy) -> str:
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def confines_alike(first: Policy, second: Policy) -> bool:
+    """Whether the guests of one serve the other too."""
+    return first is second or (
+        set(first.ops) == set(second.ops) and confinement(first) == confinement(second)
+    )
+
+
 @dataclass(frozen=True)
 class Scope:
     """The policy of one caller on one session."""

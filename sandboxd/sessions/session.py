@@ -12,7 +12,7 @@ from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.sessions import git
 from sandboxd.sessions.grants import Ceiling
 from sandboxd.sessions.guest import Guest, Oversee
-from sandboxd.sessions.scope import MAIN, Key, Scope, confinement
+from sandboxd.sessions.scope import MAIN, Key, Scope, confines_alike
 from sandboxd.sessions.settings import Settings
 from sandboxd.sessions.store import Record, Store
 from sandboxd.sessions.warden import Warden
@@ -38,7 +38,7 @@ class Session:
         self.is_local = (record.subject, record.name) == (DEFAULT, DEFAULT)
         self.on_host = bool(self.is_local and host.settings.workspace)
         self.folder = (self.on_host and host.settings.workspace) or host.store.workspace(self.id)
-        self.policy = intersect(host.ceiling.policy, Policy.parse(record.policy))
+        self.policy = self._own_policy()
         self.guests: dict[Key, Guest] = {}
         self.enforced: dict[str, Any] | None = None
         self.expiry: asyncio.TimerHandle | None = None
@@ -65,6 +65,11 @@ class Session:
             self._scopes[key] = Scope(policy, self.policy)
         return self._scopes[key]
 
+    async def start(self) -> Guest:
+        """The guest that runs commands under the session's own policy."""
+        scope = Scope(self.policy, self.policy)
+        return await self.guest(scope, scope.key())
+
     async def guest(self, scope: Scope, key: Key) -> Guest:
         """A live guest for the scope, with every guarded path guarded as it is now."""
         self._check(scope)
@@ -85,12 +90,12 @@ class Session:
     async def refresh(self) -> None:
         """Follow a change of the ceiling or the record. Unless only hosts changed, processes end."""
         before = self.policy
-        self.policy = intersect(self._host.ceiling.policy, Policy.parse(self.record.policy))
+        self.policy = self._own_policy()
         self._scopes.clear()
         hosts = Policy.saying({"network.allow": self.policy.network.allow})
-        same = confinement(Policy.saying(before.said | hosts.said)) == confinement(self.policy)
+        same = confines_alike(Policy.saying(before.said | hosts.said), self.policy)
         async with self._starting:
-            if not same or set(before.ops) != set(self.policy.ops):
+            if not same:
                 return await self._end_guests(
                     GuestLost("the session was narrowed, which ended its processes")
                 )
@@ -115,6 +120,10 @@ class Session:
             self.expiry.cancel()
         async with self._starting:
             await self._end_guests(error)
+
+    def _own_policy(self) -> Policy:
+        ceiling = self._host.ceiling.policy
+        return intersect(ceiling, Policy.parse(self.record.policy)) if self.record.policy else ceiling
 
     def _check(self, scope: Scope) -> None:
         if self._closed:
@@ -157,11 +166,15 @@ class Session:
             grants.append(Grant(outside, outside, writable))
         changeable = [self.folder] * writable + [grant.source for grant in grants if grant.writable]
 
-        def survey() -> Warden:
+        def look() -> Warden:
             watch = host.ceiling.watch(policy, self.folder, self._layout(), changeable)
             return Warden(watch, changeable, host.backend.covers)
 
-        warden = survey()
+        async def survey() -> Warden:
+            # Where nothing is covered, the warden reads all that it may have to restore.
+            return look() if host.backend.covers else await asyncio.to_thread(look)
+
+        warden = await survey()
         plan = Plan(
             session=self.id,
             uid=self.record.uid,

@@ -5,7 +5,7 @@ from typing import Any
 from sandboxd.backends import choice
 from sandboxd.errors import GuestLost, Unenforceable
 from sandboxd.policy import Policy
-from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.policy.caller import DEFAULT
 from sandboxd.sessions.grants import Ceiling
 from sandboxd.sessions.guest import Oversee
 from sandboxd.sessions.registry import Registry
@@ -29,22 +29,19 @@ async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Hos
 
 
 async def _prove(host: Host) -> tuple[Registry, dict[str, Any]]:
-    """A visitor proves itself on the session that it is about to use, and a daemon on one it throws away."""
-    keep = host.settings.options.visitor
+    """The proof is the default session, if it is about to be used or lies on the host; else a throwaway."""
+    settings, kept = host.settings, False
     try:
         sessions = Registry(host)
-        session = sessions.draft(DEFAULT, DEFAULT if keep else None, Policy(), {}, None)
+        name = DEFAULT if settings.options.visitor or settings.workspace else None
+        session = sessions.draft(DEFAULT, name, Policy(), {}, None)
         host.store.create(session.id)
         try:
-            scope = session.scope(Caller())
-            enforced = (await session.guest(scope, scope.key())).cell.enforced
-        except BaseException:
-            keep = False
-            raise
-        finally:
-            if keep:
+            enforced = (await session.start()).cell.enforced
+            if kept := settings.options.visitor:
                 sessions.add(session)
-            else:
+        finally:
+            if not kept:
                 await session.close(GuestLost("the probe is over"))
                 host.store.discard(session.id)
     except BaseException:

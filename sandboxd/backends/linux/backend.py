@@ -1,12 +1,10 @@
-"""The daemon's side of the `linux` backend: turn a plan into an order, and keep spares warm."""
+"""The daemon's side of the `linux` backend: turn a plan into an order, and end a guest."""
 
-import asyncio
 import contextlib
 import os
 import re
 import signal
 import socket
-from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +24,8 @@ from sandboxd.backends.base import (
 )
 from sandboxd.backends.linux.cgroups import CONTROLLERS, Cgroups, Group
 from sandboxd.backends.toolchains import TABLE, toolchains
-from sandboxd.errors import Unenforceable
 from sandboxd.paths import within
 
-SPARES = 3
 _CAP_SYS_ADMIN = 21
 
 
@@ -45,22 +41,23 @@ def is_privileged() -> bool:
 
 class LinuxBackend(Backend):
     name = "linux"
+    spares = 3
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._job = "privileged" if is_privileged() else "unprivileged"
         self.cgroups = Cgroups(options.visitor)
         self.server = helpers.ForkServer("sandboxd.backends.linux.confine", "landlock", "pyseccomp")
-        self._spares: deque[socket.socket] = deque()
-        self._refill: asyncio.TimerHandle | None = None
 
     async def start(self, plan: Plan) -> Cell:
         refuse_containers(plan.policy)
         group = self.cgroups.make(plan.session, plan.session_limits, plan.policy.limits)
+        channel = self.server.fork(self._job)
         try:
             view, order = self._order(plan, group)
-            channel, report, handles = await self._confine(order)
+            report, handles = await helpers.ask(channel, order)
         except BaseException:
+            channel.close()
             await self.cgroups.remove(group)
             raise
         if report["uid"] == 0:  # else tar tries to restore owners, which takes a capability
@@ -68,37 +65,8 @@ class LinuxBackend(Backend):
         return _Cell(self, channel, view, self._enforced(plan, report), handles, group)
 
     async def close(self) -> None:
-        if self._refill:
-            self._refill.cancel()
-        while self._spares:
-            self._spares.pop().close()
         self.server.close()
         self.cgroups.close()
-
-    async def _confine(self, order: dict[str, Any]) -> tuple[socket.socket, dict[str, Any], list[int]]:
-        if self._spares:
-            # A spare does not see what the host has mounted since, so a new guest has the last word.
-            with contextlib.suppress(Unenforceable):
-                return await self._give(self._spares.popleft(), order)
-        return await self._give(self.server.fork(self._job), order)
-
-    async def _give(
-        self, child: socket.socket, order: dict[str, Any]
-    ) -> tuple[socket.socket, dict[str, Any], list[int]]:
-        try:
-            report, handles = await helpers.ask(child, order)
-        except BaseException:
-            child.close()
-            raise
-        if not (self._options.visitor or self._refill):
-            # Not at once: the new session's first command comes first.
-            self._refill = asyncio.get_running_loop().call_later(0.003, self._make_spares)
-        return child, report, handles
-
-    def _make_spares(self) -> None:
-        self._refill = None
-        while len(self._spares) < SPARES:
-            self._spares.append(self.server.fork(self._job))
 
     def _order(self, plan: Plan, group: Group) -> tuple[View, dict[str, Any]]:
         workspace = Grant(plan.workspace, plan.workspace if plan.on_host else "/workspace", plan.writable)
@@ -140,8 +108,7 @@ class LinuxBackend(Backend):
             "uid": plan.uid,
             "first_uid": UIDS.start,
             "mounts": [
-                grant._asdict()
-                | {"kind": kind, "workspace": grant is workspace, "device": os.stat(grant.source).st_dev}
+                grant._asdict() | {"kind": kind, "workspace": grant is workspace}
                 for grant, kind in kinds.items()
             ],
             "roots": [mount.target for mount in view.mounts],

@@ -33,7 +33,7 @@ def _prepare() -> dict[str, Job]:
     allow_list = seccomp.allow_list()
     landlock.usable_abi()
     if _UID != 0:  # root needs this only for the rare guest that gets no uid of its own
-        _closed_files()
+        closed.system_files()
     privileges.forbid_new()
     seccomp.load(allow_list)
     sys.path.clear()  # from here on, the folders on it may be a sandbox's own
@@ -47,7 +47,6 @@ def _prepare() -> dict[str, Job]:
 
 
 def _be_guest(daemon: socket.socket, privileged: bool, filters: dict[bool, bytes]) -> None:
-    # A spare does this much before any session needs it.
     os.setsid()
     os.umask(0o022)
     if not privileged:
@@ -86,7 +85,7 @@ def _copy_grants(order: Order, privileged: bool) -> tuple[int, int, list[tuple[s
     for index, grant in enumerate(order["mounts"]):
         handle = open_exact(HOST + grant["source"])
         owner, flags = os.fstat(handle), NODEV | (0 if grant["writable"] else READ_ONLY)
-        if stat.S_ISLNK(owner.st_mode) or owner.st_dev != grant["device"]:
+        if stat.S_ISLNK(owner.st_mode):
             raise OSError(f"{grant['source']} was replaced while the guest was starting")
         tree = None
         if privileged and grant["kind"] == "own" and owner.st_uid != uid:
@@ -131,12 +130,8 @@ def _furnish(order: Order, uid: int, gid: int, trees: list[tuple[str, int]]) -> 
     mounts.cover(order["guards"] + kernel, order["roots"])
 
 
-def _closed_files() -> list[str]:
-    return [path for folder in _TABLE["configuration"] for path in closed.closed_in(folder)]
-
-
 def _landlock_rules(order: Order, abi: int, own_uid: bool) -> list[tuple[str, int]]:
-    shut = [] if own_uid else _closed_files()
+    shut = [] if own_uid else closed.system_files()
     if abi < 2 and (shut or order["hardened"]):
         need = f"keep {shut[0]} closed" if shut else 'give isolation = "os_hardened"'
         raise OSError(f"it takes Landlock (Linux 5.19 or later, with landlock in lsm=) to {need}")
