@@ -18,4 +18,8 @@ class _Named:
 
 if __name__ == "__main__":
     sys.meta_path.append(_Named)
-    import_module(sys.argv[1]).main()
+    try:
+        helper = import_module(sys.argv[1])
+    except (OSError, RuntimeError) as error:  # how pyseccomp says that libseccomp is missing
+        sys.exit(f"sandboxd: a helper cannot start: {error}")
+    helper.main()

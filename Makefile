@@ -1,0 +1,56 @@
+# Each target makes the virtualenv and installs what it needs.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-slow test-harnesses test-vm lint bench soak fuzz openapi clean
+
+run: $(VENV)/.base
+	$(BIN)/sandbox exec 'echo "Hello from $$(uname -n), as uid $$(id -u)"; touch /usr/escape || echo "Confined."'
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -n auto -m "not slow" --ignore tests/harnesses
+
+# Every backend and Landlock ABI, and what needs Docker, a browser, systemd or Kubernetes.
+test-slow: $(VENV)/.with-test $(VENV)/.with-kubernetes
+	$(BIN)/pytest -n auto -m slow --ignore tests/harnesses --timeout 900
+
+test-harnesses: $(VENV)/.with-test $(VENV)/.with-harnesses
+	$(BIN)/pytest tests/harnesses
+
+test-vm: $(VENV)/.with-test
+	$(BIN)/python -m tests.vm
+
+lint: $(VENV)/.with-lint $(VENV)/.with-kubernetes $(VENV)/.with-harnesses
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.with-test $(VENV)/.with-bench $(VENV)/node_modules
+	$(BIN)/python -m benchmarks $(SECTIONS)
+
+soak: $(VENV)/.with-test
+	$(BIN)/python -m tests.endurance.soak $(MINUTES)
+
+fuzz: $(VENV)/.with-test $(VENV)/.with-fuzz
+	$(BIN)/python -m tests.endurance.schema
+	for parser in frames proxy hosts policy; do $(BIN)/python -m tests.endurance.fuzz $$parser || exit; done
+
+openapi: $(VENV)/.base
+	$(BIN)/python -m sandboxd.wire.openapi > protocol/openapi.json
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.with-%: $(VENV)/.base
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@
+
+$(VENV)/node_modules: | $(VENV)/.base
+	npm install --silent --no-save --prefix $(VENV) @anthropic-ai/sandbox-runtime
