@@ -17,6 +17,7 @@ from sandboxd.errors import Unenforceable
 from sandboxd.paths import within
 
 _REMEDY = "use the linux or container backend (`sandboxd doctor` says how)"
+_MAX_TMPDIR = 64
 _GAPS = (
     "the host's processes can be listed, with their command lines, and so can its sockets",
     "a host file's existence, size, times and xattrs can be learnt from its path, and changes to it watched",
@@ -45,28 +46,29 @@ class LandlockBackend(Backend):
             view.env["TAR_OPTIONS"] = "--no-same-owner"
         group = self.cgroups.make(plan.session, plan.session_limits, plan.policy.limits)
         view.counters.update(group.counters())
+        if shortcut := _shortcut_to(plan.tmp, user):
+            view.env["TMPDIR"] = shortcut
         lifeline, theirs = socket.socketpair()
         with theirs:
             channel = self.server.fork("guest", theirs.fileno())
-        cell = _Cell(self, channel, view, lifeline, group, hidden)
+        cell = _Cell(self, channel, view, lifeline, group, hidden, shortcut)
         try:
             if uid != plan.uid and "RLIMIT_NPROC" in group.order["rlimits"]:
                 group.order["rlimits"]["RLIMIT_NPROC"] += identity.tasks_beside(uid)
-            report, _ = await helpers.ask(channel, self._order(plan, view, user, group, hidden))
+            order = self._order(plan, view, user, group) | {"hidden": hidden, "shortcut": shortcut}
+            report, _ = await helpers.ask(channel, order)
         except BaseException:
             channel.close()
             await asyncio.shield(cell.end())
             raise
-        cell.enforced = self._enforced(report["landlock"], uid, uid == plan.uid, lost)
+        cell.enforced = self._enforced(report, uid, uid == plan.uid, lost)
         return cell
 
     async def close(self) -> None:
         self.server.close()
         self.cgroups.close()
 
-    def _order(
-        self, plan: Plan, view: View, user: identity.Identity | None, group: Group, hidden: list[str]
-    ) -> dict[str, Any]:
+    def _order(self, plan: Plan, view: View, user: identity.Identity | None, group: Group) -> dict[str, Any]:
         # Runtimes look for their limits in their own cgroup.
         cgroups = [hierarchy.folder for hierarchy in group.hierarchies] or ["/sys/fs/cgroup"]
         return {
@@ -76,13 +78,12 @@ class LandlockBackend(Backend):
             "own_gid": plan.uid,
             "read": [mount.source for mount in view.mounts if not mount.writable] + cgroups,
             "write": [mount.source for mount in view.mounts if mount.writable],
-            "hidden": hidden,
             "tmp": plan.tmp,
             "limits": group.order,
             "landlock_abi": self._abi,
         }
 
-    def _enforced(self, abi: int, uid: int, own_uid: bool, lost: list[str]) -> dict[str, Any]:
+    def _enforced(self, report: dict[str, Any], uid: int, own_uid: bool, lost: list[str]) -> dict[str, Any]:
         limits, gaps = dict(self.cgroups.mechanisms), list(_GAPS)
         if uid == 0:
             gaps.append("commands run as uid 0, with no capability, and can read root's statistics in /proc")
@@ -91,13 +92,15 @@ class LandlockBackend(Backend):
             gaps.append("the process limit does not bind uid 0 without a cgroup")
         elif limits["processes"] == "rlimit" and not own_uid:
             gaps.append("without a cgroup, the process limit also counts this user's other new processes")
+        if not report["servers"]:
+            gaps.append("a command cannot connect to its own TCP servers until `modprobe tcp_diag` is run")
         if lost:
             gaps.append(
                 f"uid {uid} cannot pass through the folders above these toolchains: {', '.join(lost)}"
             )
         return {
             "namespaces": False,
-            "landlock": abi,
+            "landlock": report["landlock"],
             "seccomp": True,
             "ownUid": own_uid,
             "limits": limits,
@@ -115,6 +118,20 @@ def _refuse_policy(plan: Plan) -> None:
         )
 
 
+def _shortcut_to(tmp: str, user: identity.Identity | None) -> str:
+    """A short link to a deep folder, if one can be made: a Unix socket's path has room for 107 bytes."""
+    if len(os.fsencode(tmp)) <= _MAX_TMPDIR:
+        return ""
+    link = f"{os.path.realpath('/tmp')}/sandboxd-{os.urandom(6).hex()}"
+    try:
+        os.symlink(tmp, link)
+    except OSError:
+        return ""
+    if user:
+        os.lchown(link, *user)
+    return link
+
+
 def _view(plan: Plan, user: identity.Identity | None) -> tuple[View, list[str], list[str]]:
     """The view, the hidden paths that lie in it, and the toolchains that the user cannot reach."""
     granted = [
@@ -123,6 +140,10 @@ def _view(plan: Plan, user: identity.Identity | None) -> tuple[View, list[str], 
         *(Grant(grant.source, grant.source, grant.writable) for grant in plan.grants),
     ]
     writable = [grant.source for grant in granted if grant.writable]
+    if not plan.writable and within(plan.workspace, *writable):
+        raise Unenforceable(
+            f"filesystem.write holds the workspace, so Landlock cannot keep that read-only; {_REMEDY}"
+        )
     tools = toolchains([plan.workspace] * plan.on_host + [g.source for g in plan.grants if g.writable])
     folders = sorted({tool.source for tool in tools.grants if os.path.isdir(tool.source)})
     env = tools.env(plan.home) | {"TMPDIR": plan.tmp}
@@ -156,8 +177,9 @@ class _Cell(Cell):
         lifeline: socket.socket,
         group: Group,
         hidden: list[str],
+        shortcut: str,
     ) -> None:
-        self.socket, self.view = channel, view
+        self.socket, self.view, self._shortcut = channel, view, shortcut
         self._backend, self._lifeline, self._group, self._hidden = backend, lifeline, group, hidden
 
     async def cover(self, guards: list[Guard]) -> bool:
@@ -175,4 +197,6 @@ class _Cell(Cell):
         if not finished:  # the supervisor was killed
             with self._backend.server.fork("sweep") as helper, contextlib.suppress(Unenforceable):
                 await helpers.ask(helper, {})
+            with contextlib.suppress(OSError):
+                os.unlink(self._shortcut)
         await self._backend.cgroups.remove(self._group)

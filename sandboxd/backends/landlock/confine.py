@@ -35,6 +35,7 @@ def _prepare() -> dict[str, Job]:
     if (usable := landlock.usable_abi()) < 2:
         raise OSError("it takes Landlock ABI 2: Linux 5.19 or later, with landlock in its lsm= option")
     filters.compiled(usable)
+    loopback.can_find_listeners()
     if os.geteuid() != 0:  # root needs this only for a guest that gets no uid of its own
         closed.system_files()
     privileges.forbid_new()
@@ -57,6 +58,7 @@ def _be_supervisor(daemon: socket.socket, fds: list[int]) -> None:
     rules, proxy = _rules(order), loopback.reserve_port()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     own = [(path, landlock.DEVICE) for path in ("/proc", "/dev", *order["limits"]["join"])]
+    own += [(os.path.dirname(order["shortcut"]), landlock.REMOVE)] * bool(order["shortcut"])
     landlock.restrict(abi, [("/", landlock.READ), *own, *(r for r in rules if r[1] == landlock.WRITE)])
     if (pid := os.fork()) == 0:
         handover = loopback.Handover(fileno=theirs.detach())
@@ -65,14 +67,18 @@ def _be_supervisor(daemon: socket.socket, fds: list[int]) -> None:
             os.close(fd)
         return _be_guest(order, abi, rules, daemon, handover)
     try:
-        daemon.close()
         theirs.close()
         roots = [open_exact(path) for path in order["write"]]
         _become(order)
         privileges.give_up_capabilities()
-        supervisor.supervise(pid, lifeline, ours, proxy, roots)
+        handlers = supervisor.handlers_for(pid, loopback.Loopback(proxy, ours), roots)
+        daemon.close()
+        supervisor.supervise(pid, lifeline, ours, handlers)
     finally:
         supervisor.end_all()
+        if order["shortcut"]:
+            with contextlib.suppress(OSError):
+                os.unlink(order["shortcut"])
         os.write(lifeline, b".")
 
 
@@ -94,7 +100,7 @@ def _be_guest(order: Order, abi: int, rules: Rules, daemon: socket.socket, hando
     for name in ("chmod", "fchmod", "utime", "openpty"):
         setattr(os, name, partial(_in_view, getattr(os, name)))
     _prove_supervision(order["tmp"])
-    forkserver.report(daemon, {"landlock": abi})
+    forkserver.report(daemon, {"landlock": abi, "servers": loopback.can_find_listeners()})
     guest.serve(daemon.fileno(), daemon.fileno(), handover)
 
 

@@ -6,6 +6,7 @@ import select
 import socket
 import struct
 from collections import defaultdict, deque
+from functools import cache
 from typing import Any
 
 from sandboxd.backends.landlock.notices import failure
@@ -25,7 +26,6 @@ class Loopback:
     def __init__(self, proxy: socket.socket, guest: socket.socket) -> None:
         """`proxy` holds the proxy's port. Each connection to it is accepted here, and sent to `guest`."""
         self._proxy, self._guest = proxy, guest
-        self._kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)
         # By port, the sandbox's latest listeners. The kernel gives no two sockets the same cookie.
         self._cookies: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=16))
 
@@ -54,7 +54,7 @@ class Loopback:
             raise failure(errno.ENETUNREACH)
         if (str(host), port) == self._proxy.getsockname():
             return self._connect_to_proxy(held, host, port)
-        if port not in self._cookies or self._listener_at(host, port) not in self._cookies[port]:
+        if port not in self._cookies or _listener_at(host, port) not in self._cookies[port]:
             raise failure(errno.ECONNREFUSED)
         _connect(held, host, port)
 
@@ -71,21 +71,6 @@ class Loopback:
                     if peer == (own_host.removeprefix("::ffff:"), own_port):
                         self._guest.sendmsg([b"."], _rights(connection), socket.MSG_DONTWAIT)
                         return
-
-    def _listener_at(self, host: Address, port: int) -> bytes:
-        """The cookie of the socket that would get a connection."""
-        family = socket.AF_INET if host.version == 4 else socket.AF_INET6
-        query = struct.pack("BBxxI", family, socket.IPPROTO_TCP, 0xFFFFFFFF)
-        query += struct.pack("!HH16s16s", port, 0, host.packed, host.packed) + struct.pack("Iii", 1, -1, -1)
-        self._kernel.send(
-            struct.pack("IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0) + query
-        )
-        answer = self._kernel.recv(4096)
-        return (
-            answer[_COOKIE_IN_ANSWER]
-            if struct.unpack_from("H", answer, 4)[0] == _SOCK_DIAG_BY_FAMILY
-            else b""
-        )
 
 
 class Handover(socket.socket):
@@ -111,6 +96,28 @@ def reserve_port(port: int = 0) -> socket.socket:
     holder.bind((_LOCALHOST, port))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return holder
+
+
+@cache
+def can_find_listeners() -> bool:
+    """A kernel may be built without the socket diagnostics that say whose a port is."""
+    with socket.create_server((_LOCALHOST, 0)) as probe:
+        return bool(_listener_at(ipaddress.ip_address(_LOCALHOST), probe.getsockname()[1]))
+
+
+def _listener_at(host: Address, port: int) -> bytes:
+    """The cookie of the socket that would get a connection."""
+    family = socket.AF_INET if host.version == 4 else socket.AF_INET6
+    query = struct.pack("BBxxI", family, socket.IPPROTO_TCP, 0xFFFFFFFF)
+    query += struct.pack("!HH16s16s", port, 0, host.packed, host.packed) + struct.pack("Iii", 1, -1, -1)
+    header = struct.pack("IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(header + query)
+            answer = kernel.recv(4096)
+    except OSError:
+        return b""
+    return answer[_COOKIE_IN_ANSWER] if answer[4:6] == header[4:6] else b""
 
 
 def _rights(connection: socket.socket) -> list[tuple[int, int, bytes]]:

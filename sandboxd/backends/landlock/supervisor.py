@@ -25,20 +25,21 @@ from sandboxd.backends.linux.syscalls import number_of
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 
 
-def supervise(
-    guest: int, lifeline: int, handover: socket.socket, proxy: socket.socket, roots: list[int]
-) -> None:
+def handlers_for(guest: int, loopback: Loopback, roots: list[int]) -> dict[str, Handler]:
+    writable = metadata.Writable(roots)
+    return {
+        **metadata.handlers(writable),
+        **Family(guest).handlers(),
+        **Sockets(loopback, Local(writable)).handlers(),
+        **_devices(),
+    }
+
+
+def supervise(guest: int, lifeline: int, handover: socket.socket, handlers: dict[str, Handler]) -> None:
     """Return when the guest has died, or the daemon has let go of the lifeline."""
     ends = select.poll()
     for fd in (lifeline, os.pidfd_open(guest)):
         ends.register(fd, select.POLLIN)
-    writable = metadata.Writable(roots)
-    handlers = {
-        **metadata.handlers(writable),
-        **Family(guest).handlers(),
-        **Sockets(Loopback(proxy, handover), Local(writable)).handlers(),
-        **_devices(),
-    }
     if listener := socket.recv_fds(handover, 1, 1)[1]:  # else the guest has failed, and says why
         # On a thread, so that nothing that a command asks for can delay the end.
         threading.Thread(target=_answer, args=(listener[0], handlers, guest), daemon=True).start()

@@ -13,6 +13,7 @@ from sandboxd.backends.linux.syscalls import open_exact
 LIST = int(FSAccess.READ_DIR)
 READ = int(FSAccess.READ_FILE | FSAccess.EXECUTE) | LIST
 DEVICE = READ | int(FSAccess.WRITE_FILE | FSAccess.TRUNCATE | FSAccess.IOCTL_DEV)
+REMOVE = int(FSAccess.REMOVE_FILE)
 WRITE = (1 << 15) - 1 & ~int(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK)
 _OF_FILES = DEVICE & ~LIST
 # Handled and never granted: then only sockets made inside the domain can be reached by path.
