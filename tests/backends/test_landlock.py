@@ -74,7 +74,8 @@ WORKS = {
         os.chmod("d/f", 0o750, follow_symlinks=False); os.utime("d/l", (3, 4), follow_symlinks=False)
         os.chown("d/f", os.getuid(), -1); os.setxattr("d/f", "user.a", b"b"); os.utime(folder, (5, 6))
         s = os.stat("d/f")
-        assert (s.st_mode & 0o777, s.st_size, s.st_mtime_ns, os.getxattr("d/f", "user.a")) == (0o750, 1, 2, b"b")
+        assert (s.st_mode & 0o777, s.st_size, s.st_mtime_ns) == (0o750, 1, 2)
+        assert os.getxattr("d/f", "user.a") == b"b"
         assert (os.lstat("d/l").st_mtime, os.stat("d").st_mtime) == (4, 6)
     """,
     "a server on every address": """
@@ -86,10 +87,11 @@ WORKS = {
     """,
     "one port for each family": """
         import asyncio
-        with socket.create_server(("", 0), reuse_port=False) as probe: port = probe.getsockname()[1]
+        with socket.create_server(("", 0)) as probe: port = probe.getsockname()[1]
         async def main():
             await asyncio.start_server(lambda _, out: out.write(b"x"), None, port)
-            assert await (await asyncio.open_connection("localhost", port))[0].read(1) == b"x"
+            reader, writer = await asyncio.open_connection("localhost", port)
+            assert await reader.read(1) == b"x"
         asyncio.run(main())
     """,
     "unix sockets": """
@@ -104,7 +106,7 @@ WORKS = {
         import multiprocessing as m, multiprocessing.shared_memory as shared
         with m.Pool(2) as pool, m.Manager() as manager: assert manager.list(pool.map(abs, [-1]))[0] == 1
         one = shared.SharedMemory(create=True, size=9); one.buf[0] = 7
-        assert shared.SharedMemory(one.name).buf[0] == 7; one.unlink()
+        two = shared.SharedMemory(one.name); assert two.buf[0] == 7; one.unlink()
     """,
     "a terminal by its name": """
         master, slave = os.openpty(); os.write(os.open(os.ttyname(slave), os.O_RDWR | os.O_NOCTTY), b"x")
@@ -142,7 +144,7 @@ def test_hot_calls_never_wake_the_supervisor(session):
         return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", statuses, re.MULTILINE)))
 
     before = wakings()
-    session.shell("mkdir d; echo x > d/f; cat d/f | wc; ls -lR /usr/bin >/dev/null; mv d e; rm -r e")
+    session.shell("mkdir d; echo x > d/f; cat d/f | wc; find /usr/bin -size +1 >/dev/null; mv d e; rm -r e")
     session.write("g", "x")
     session.read("g")
     assert wakings() == before
@@ -171,7 +173,8 @@ def test_a_killed_supervisor_leaves_nothing(session):
 def test_a_command_cannot_answer_its_own_calls(session, unconfined):
     probe = python("""
         import pyseccomp
-        rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW); rules.add_rule(pyseccomp.NOTIFY, "sync"); rules.load()
+        rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+        rules.add_rule(pyseccomp.NOTIFY, "sync"); rules.load()
     """)
     assert session.shell(probe).exit_code == 1
     assert unconfined(probe).returncode == 0
@@ -186,7 +189,8 @@ def test_swapping_a_link_or_a_descriptor_changes_no_mode_outside(same_user, flav
         def swap():
             while True:
                 for name, fd in zip(("own", "{target}"), fds):
-                    os.symlink(name, f"n{{os.getpid()}}"); os.rename(f"n{{os.getpid()}}", "link"); os.dup2(fd, 99)
+                    os.symlink(name, f"n{{os.getpid()}}"); os.rename(f"n{{os.getpid()}}", "link")
+                    os.dup2(fd, 99)
         threading.Thread(target=swap, daemon=True).start()
         for what in ["link", 99] * 1500:
             try: os.chmod(what, 0o600)
@@ -264,7 +268,8 @@ def test_no_side_door_leads_to_a_host_port(session, unconfined):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True, backlog=4096) as server:
         to = server.getsockname()
         swap_the_port = f"""
-            own = socket.create_server(("127.0.0.1", 0), backlog=999); address = ctypes.create_string_buffer(16)
+            own = socket.create_server(("127.0.0.1", 0), backlog=999)
+            address = ctypes.create_string_buffer(16)
             def swap():
                 while True:
                     for port in (own.getsockname()[1], {to[1]}):

@@ -54,8 +54,8 @@ def _be_supervisor(daemon: socket.socket, fds: list[int]) -> None:
         signal.signal(number, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     privileges.adopt_orphans()
+    rules, proxy = _rules(order), loopback.reserve_port(owner=order["ids"])
     _take_over(order)
-    rules, proxy = _rules(order), loopback.reserve_port()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     own = [(path, landlock.DEVICE) for path in ("/proc", "/dev", *order["limits"]["join"])]
     own += [(os.path.dirname(order["shortcut"]), landlock.REMOVE)] * bool(order["shortcut"])

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import os
 import select
 import socket
 import struct
@@ -89,8 +90,10 @@ class Handover(socket.socket):
         return connection, None
 
 
-def reserve_port(port: int = 0) -> socket.socket:
+def reserve_port(port: int = 0, owner: list[int] | None = None) -> socket.socket:
     holder = socket.socket()
+    if owner:  # only sockets of one user can share a port
+        os.fchown(holder.fileno(), *owner)
     # A socket that has this option before it is bound may be given another sandbox's port.
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, port != 0)
     holder.bind((_LOCALHOST, port))
