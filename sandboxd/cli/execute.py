@@ -6,25 +6,40 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from sandboxd.cli.program import Arguments, Command, Parser, json_flag, pair, print_json, say, seconds
 from sandboxd.cli.target import open_session, session_flags
 from sandboxd.client.core import Options
 from sandboxd.client.results import Event, Result
-from sandboxd.client.sync import Process
+from sandboxd.client.sync import Process, Session
 from sandboxd.client.transport import CHUNK
 from sandboxd.errors import BadRequest, SandboxError
 
 OWN_FAILURE = 125
-_FORWARDED = [name for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+_FORWARDED = [
+    number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+]
+
+
+def _variable(text: str) -> list[tuple[str, str]]:
+    """K=V, or the name of one of this process's variables. One that is not set is left out."""
+    if "=" in text or not text:
+        return [pair(text)]
+    return [(text, os.environ[text])] if text in os.environ else []
 
 
 def command_flags(parser: Parser) -> None:
     parser.add_argument("--timeout", metavar="TIME", type=seconds, help="like 30s or 1h")
     parser.add_argument("--cwd", metavar="DIR", help="where to run, relative to the workspace")
     parser.add_argument(
-        "-e", dest="env", metavar="K=V", type=pair, action="append", default=[], help="a variable"
+        "-e",
+        dest="env",
+        metavar="NAME[=VALUE]",
+        type=_variable,
+        action="extend",
+        default=[],
+        help="set a variable, or pass on one of yours (repeatable)",
     )
     session_flags(parser)
 
@@ -34,48 +49,86 @@ def options_of(arguments: Arguments) -> Options:
 
 
 def _define(parser: Parser) -> None:
-    parser.usage = "%(prog)s [options] 'SHELL TEXT'\n       %(prog)s [options] -- PROGRAM [ARGUMENT ...]"
+    forms = ("'SHELL TEXT'", "-- PROGRAM [ARGUMENT ...]", "--script FILE [-- ARGUMENT ...]")
+    parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)
     parser.add_argument("text", nargs="*", help="shell text, as one argument")
+    parser.add_argument(
+        "--script", metavar="FILE", help="run a file of this machine as a CI step, under bash -eo pipefail"
+    )
     json_flag(parser)
     command_flags(parser)
 
 
 def _exec(arguments: Arguments) -> int:
-    if len(arguments.text) + bool(arguments.argv) != 1:
-        raise BadRequest("give the command as one quoted argument, or as words after --")
+    if len(arguments.text) + (arguments.script is not None or bool(arguments.argv)) != 1:
+        raise BadRequest("give the command as one quoted argument, as words after --, or as --script FILE")
+    if arguments.script is not None:
+        return _exec_script(arguments)
+    with open_session(arguments) as session:
+        result = _run(session, arguments.argv or arguments.text[0], arguments)
+    return _report(result, print_json if arguments.json else None)
+
+
+def _exec_script(arguments: Arguments) -> int:
+    from sandboxd.cli import step  # a plain command has no need of it
+
+    step.stop_workflow_commands(arguments.json)
+    command = step.script_command(arguments)
+    step.enter_checkout(arguments)
+    arguments.env = [*step.job_facts().items(), *arguments.env]
+    with open_session(arguments) as session:
+        step.refuse_runner_files(session)
+        result = _run(session, command, arguments)
+    return _report(result, step.print_inert_json if arguments.json else None)
+
+
+def _run(session: Session, command: str | list[str], arguments: Arguments) -> Result:
     options, piped = options_of(arguments), _has_input()
     options["timeout"] = math.inf if arguments.timeout is None else arguments.timeout
-    with open_session(arguments) as session:
-        command = arguments.argv or arguments.text[0]
-        with contextlib.closing(
-            session.stream(command, stdin_open=piped, buffer=arguments.json, **options)
-        ) as events:
-            process = session.process(next(events).id)
-            for name in _FORWARDED:
-                signal.signal(
-                    signal.Signals[name], lambda number, _: aside(process.signal, signal.Signals(number).name)
-                )
+    with contextlib.closing(
+        session.stream(command, stdin_open=piped, buffer=arguments.json, **options)
+    ) as events:
+        process = session.process(next(events).id)
+        with forwarding_signals(process):
             if piped:
                 aside(forward_input, process)
-            result = copy_output(events)
-    if arguments.json:
-        print_json(result.raw)
+            return copy_output(events)
+
+
+def _report(result: Result, as_json: Callable[[object], None] | None) -> int:
+    if as_json:
+        as_json(result.raw)
     else:
         for note in result.notes:
             say(note)
     return result.exit_code or 0
 
 
+@contextlib.contextmanager
+def forwarding_signals(process: Process) -> Iterator[None]:
+    def forward(number: int, _: object) -> None:
+        aside(process.signal, signal.Signals(number).name)
+
+    with contextlib.ExitStack() as handlers:
+        for number in _FORWARDED:
+            if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # else under nohup
+                handlers.callback(signal.signal, number, signal.signal(number, forward))
+        yield
+
+
 def copy_output(events: Iterable[Event]) -> Result:
     for event in events:
         if event.result:
             return event.result
-        stream = (sys.stderr if event.kind == "stderr" else sys.stdout).buffer
-        view = memoryview(event.data)
-        while view:  # unbuffered, it may take only a part
-            view = view[stream.write(view) or 0 :]
-        stream.flush()
+        write_output(event.kind, event.data)
     raise AssertionError("a stream ends in a result or an error")
+
+
+def write_output(kind: str, data: bytes) -> None:
+    stream, view = (sys.stderr if kind == "stderr" else sys.stdout).buffer, memoryview(data)
+    while view:  # unbuffered, it may take only a part
+        view = view[stream.write(view) or 0 :]
+    stream.flush()
 
 
 def forward_input(process: Process) -> None:

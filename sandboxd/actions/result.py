@@ -1,0 +1,65 @@
+"""What an action leaves at $ACTION_RESULT. No I/O."""
+
+import math
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from sandboxd.actions.definition import parse_json
+from sandboxd.errors import BadRequest
+from sandboxd.validation import PathText
+from sandboxd.wire.base import Message
+
+MAX_RESULT = 64 << 10
+
+
+def _figure(value: object) -> object:
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    if not (is_number or (isinstance(value, str) and len(value) <= 40)):
+        raise ValueError("must be a number, or text of up to 40 characters")
+    return value
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or not url.isprintable() or " " in url:
+        raise ValueError("must be an http or https URL")
+    return url
+
+
+class Artifact(Message):
+    path: PathText
+    label: str = ""
+
+
+class Link(Message):
+    url: Annotated[str, AfterValidator(_web_address)]
+    label: str = ""
+
+
+class Result(Message):
+    summary: str = ""
+    numbers: dict[str, Annotated[Any, AfterValidator(_figure)]] = Field(default={}, max_length=8)
+    artifacts: list[Artifact] = Field(default=[], max_length=20)
+    links: list[Link] = Field(default=[], max_length=10)
+
+
+def parse_result(data: bytes) -> tuple[Result, list[str]]:
+    """The fields that keep to the contract, and what is wrong with each of the others."""
+    if len(data) > MAX_RESULT:
+        return Result(), ["the result is over 64 KiB"]
+    try:
+        fields = parse_json(data.decode("utf-8-sig").strip() or "{}")
+    except UnicodeDecodeError:
+        return Result(), ["the result is not UTF-8 text"]
+    except BadRequest as error:
+        return Result(), [f"the result: {error}"]
+    problems = []
+    for key, value in list(fields.items()):
+        try:
+            Result.parse({key: value})
+        except BadRequest as error:
+            problems.append(str(error))
+            del fields[key]
+    return Result.parse(fields), problems

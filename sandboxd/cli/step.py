@@ -1,0 +1,87 @@
+"""A CI step: its script, and what keeps a sandbox away from a GitHub Actions runner."""
+
+import atexit
+import contextlib
+import json
+import os
+import posixpath
+import shlex
+import sys
+
+from sandboxd.actions.sources import read_source
+from sandboxd.cli.program import Arguments
+from sandboxd.client.sync import Session
+from sandboxd.connecting import is_remote
+from sandboxd.errors import Denied
+from sandboxd.paths import within
+
+_RUNNER_FILES = ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+# Facts about the job that are never secret. Without GITHUB_ACTIONS, tools do not look for the runner's files.
+_FACTS = (
+    *("CI", "RUNNER_OS", "RUNNER_ARCH"),
+    *("GITHUB_REPOSITORY", "GITHUB_SHA", "GITHUB_REF", "GITHUB_REF_NAME", "GITHUB_RUN_ID"),
+)
+
+
+def on_runner() -> bool:
+    return any(map(os.environ.get, ("GITHUB_ACTIONS", *_RUNNER_FILES)))
+
+
+def script_command(arguments: Arguments) -> str:
+    """The script as shell text. The settings share its first line, so errors give its own line numbers."""
+    name, words = shlex.quote(arguments.script), shlex.join(arguments.argv)
+    return f"set -eo pipefail -- {words}; BASH_ARGV0={name}; {read_source(arguments.script)}"
+
+
+def stop_workflow_commands(as_json: bool) -> None:
+    """Have the runner take all that this process prints from now on as plain text.
+
+    Rewriting the output would not do: the runner honours a byte order mark, and finds `##[` anywhere in a
+    line. It reads the two streams in no fixed order, so all goes down the one that carries the order to stop.
+    With `as_json` that is standard error, and standard output is left to `print_inert_json`.
+    """
+    if not on_runner():
+        return
+    token, log = os.urandom(16).hex(), 2 if as_json else 1
+    os.write(log, f"\n::stop-commands::{token}\n".encode())
+    os.dup2(log, 2)
+
+    @atexit.register
+    def resume() -> None:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os.write(log, f"\n::{token}::\n".encode())
+
+
+def print_inert_json(value: object) -> None:
+    """ASCII, in which no line starts with `::` and none holds `##[`."""
+    print(json.dumps(value, indent=2).replace("#[", "\\u0023["))
+
+
+def enter_checkout(arguments: Arguments) -> None:
+    """Embedded, the workspace is the whole checkout, whatever the step's working directory."""
+    if not (on_runner() and os.environ.get("GITHUB_WORKSPACE")) or is_remote():
+        return
+    checkout, here = os.path.realpath(os.environ["GITHUB_WORKSPACE"]), os.getcwd()
+    if not within(here, checkout):  # the checkout may have made the working directory a link
+        raise Denied(f"the step's working directory, {here}, lies outside GITHUB_WORKSPACE; use one in it")
+    if arguments.profile and "." in arguments.profile:
+        arguments.profile = os.path.abspath(os.path.expanduser(arguments.profile))
+    arguments.cwd = posixpath.join(os.path.relpath(here, checkout), getattr(arguments, "cwd", None) or "")
+    os.chdir(checkout)
+
+
+def job_facts() -> dict[str, str]:
+    names = _FACTS if is_remote() else (*_FACTS, "GITHUB_WORKSPACE")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def refuse_runner_files(session: Session) -> None:
+    """What is written to one of these reaches the job's later steps, which are not confined."""
+    if on_runner() and not is_remote():
+        info = session.info()
+        granted = [info["workspace"], *map(os.path.realpath, info["policy"]["filesystem"]["read"])]
+        for name in filter(os.environ.get, _RUNNER_FILES):
+            if within(os.path.realpath(os.environ[name]), *granted):
+                raise Denied(f"the runner's {name} file lies in the workspace or a grant; grant less")
