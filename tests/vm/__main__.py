@@ -8,19 +8,7 @@ import sys
 from tests.vm import machine
 
 SUITE = ["tests/vm/check_machine.py", "tests/backends/test_invariants.py", "tests/sessions/test_limits.py"]
-PYTEST = [
-    sys.executable,
-    "-m",
-    "pytest",
-    "-p",
-    "tests.vm.plugin",
-    "-m",
-    "not slow",
-    "--timeout",
-    "600",
-    "-n",
-    "2",
-]
+PYTEST = [sys.executable, "-m", "pytest", "-p", "tests.vm.plugin", "--timeout=600", "-n2", "-v"]
 
 parser = argparse.ArgumentParser(prog="python -m tests.vm", description=__doc__)
 parser.add_argument("--kernel", metavar="DEB", help="a linux-image package; by default apt downloads one")
@@ -31,5 +19,5 @@ arguments = parser.parse_args()
 if missing := [name for name in machine.PROGRAMS if not shutil.which(name)]:
     sys.exit(f"needs {', '.join(missing)}: apt-get install qemu-system-x86 busybox-static e2fsprogs")
 compileall.compile_dir(machine.CHECKOUT / "sandboxd", quiet=1)  # or every daemon there would, slowly
-command = arguments.command or [*PYTEST, "-v", "--durations", "15", "-k", arguments.k, *SUITE]
+command = arguments.command or [*PYTEST, "-k", arguments.k, *SUITE]
 sys.exit(machine.run(arguments.kernel or machine.download_kernel(), command, arguments.seconds))

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import pytest
-
 from tests.conftest import FLAVOURS
 from tests.rig.flavour import USER_ID
 
@@ -37,10 +35,11 @@ def pytest_configure():
     FLAVOURS.extend([_delegated(each) for each in FLAVOURS if not each.root])
 
 
-@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if "-delegated" not in item.name or any(part in item.nodeid for part in _ABOUT_CGROUPS)
-    ]
+    items[:] = filter(_is_wanted, items)
+
+
+def _is_wanted(item):
+    """Not `-m "not slow"`: the shared fixtures put that mark on whole flavours too."""
+    is_slow = any(mark.name == "slow" for mark in getattr(item.function, "pytestmark", ()))
+    return not is_slow and ("-delegated" not in item.name or any(s in item.nodeid for s in _ABOUT_CGROUPS))
