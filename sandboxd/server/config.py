@@ -86,10 +86,17 @@ class Config(FleetOptions, OversightOptions):
     def _read(cls, file: str) -> dict[str, Any]:
         try:
             with open(file, encoding="utf-8-sig") as text:
-                values = {key.replace("-", "_"): value for key, value in tomllib.loads(text.read()).items()}
+                written = tomllib.loads(text.read())
+            values = {key.replace("-", "_"): value for key, value in written.items()}
+            if len(values) < len(written):
+                raise ValueError("an option is given twice, once with - and once with _")
+            if "config" in values:
+                raise ValueError("a config file cannot name another")
             cls.parse(values, profile=True)
         except UnicodeDecodeError:
             raise BadRequest(f"{file}: not UTF-8 text; save it as UTF-8") from None
+        except RecursionError:
+            raise BadRequest(f"{file}: nested too deeply") from None
         except (OSError, ValueError) as error:
             raise BadRequest(f"{file}: {getattr(error, 'strerror', None) or error}") from None
         # A relative path in the file is relative to the file.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import socket
 import stat
@@ -12,12 +13,15 @@ from sandboxd.policy import hosts
 from sandboxd.server.config import Config
 
 _BACKLOG = 4096
+log = logging.getLogger("sandboxd")
 
 
 @contextlib.contextmanager
 def listening(config: Config, inherited: list[socket.socket]) -> Iterator[list[socket.socket]]:
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(listener) for listener in inherited]
+        if inherited and "listen" in config.model_fields_set:
+            log.warning("listen has no effect, because the socket unit gives the addresses")
         for address in [] if inherited else config.listen:
             try:
                 listeners += (_bind_unix if address.startswith("unix:") else _bind_tcp)(address, stack)

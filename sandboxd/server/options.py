@@ -15,11 +15,17 @@ def _base_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Path = Annotated[
     str, Field(min_length=1), AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))
 ]
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 LISTED = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from sandboxd.egress.credentials import secret_of
 from sandboxd.errors import GuestLost, SandboxError
 from sandboxd.policy import Policy
-from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.policy.caller import DEFAULT
 from sandboxd.server import tls
 from sandboxd.server.config import Config
 from sandboxd.server.connections import Door
@@ -68,11 +68,11 @@ class Reloader:
         """A ceiling under which no guest can start is as bad as a file that cannot be read."""
         node = self._node
         host = replace(node.host, settings=settings, ceiling=Ceiling(settings.ceiling, settings))
-        session = Session(host, node.sessions.draft(DEFAULT, None, Policy(), {}, None).record)
+        name = DEFAULT if settings.workspace else None  # a host folder may be what cannot be guarded
+        session = Session(host, node.sessions.draft(DEFAULT, name, Policy(), {}, None).record)
         node.store.create(session.id)
         try:
-            scope = session.scope(Caller())
-            return (await session.guest(scope, scope.key())).cell.enforced
+            return (await session.start()).cell.enforced
         finally:
             await session.close(GuestLost("the probe is over"))
             node.store.discard(session.id)

@@ -14,8 +14,8 @@ CREDENTIALS = {"token_file": "sandboxd.token", "key_file": "sandboxd.keys"}
 
 
 def credentials() -> list[tuple[str, str]]:
-    """Options and their files: the originals, for `sudo sandboxd token`, and then the service's copies."""
-    folders = [_CREDENTIAL_STORE if os.geteuid() == 0 else None, os.environ.get("CREDENTIALS_DIRECTORY")]
+    """Options and their files. An original is last and wins, since a copy would miss `token rotate`."""
+    folders = [os.environ.get("CREDENTIALS_DIRECTORY"), _CREDENTIAL_STORE if os.geteuid() == 0 else None]
     files = [
         (option, f"{folder}/{name}") for folder in folders if folder for option, name in CREDENTIALS.items()
     ]

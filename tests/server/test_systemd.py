@@ -1,0 +1,53 @@
+"""The daemon's side of systemd's protocols. tests/deploy runs it under the real thing."""
+
+import signal
+import socket
+import subprocess
+
+import sandboxd
+from tests.conftest import NATIVE
+
+TOKEN = "a-token-from-a-credential"
+
+
+def test_it_takes_a_socket_and_a_credential_and_reports_each_stage(scratch):
+    (scratch / "sandboxd.token").write_text(f"{TOKEN}\n")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+    ):
+        manager.bind(f"{scratch}/notify")
+        manager.settimeout(60)
+
+        def expect(start):
+            while not (message := manager.recv(4096).decode()).startswith(start):
+                assert message == "WATCHDOG=1"
+            return message
+
+        env = NATIVE.env(scratch) | {
+            "NOTIFY_SOCKET": f"{scratch}/notify",
+            "WATCHDOG_USEC": "300000",
+            "CREDENTIALS_DIRECTORY": str(scratch),
+            "LISTEN_FDS": "1",
+        }
+        launch = [
+            "sh",
+            "-c",
+            f"LISTEN_PID=$$ exec sandboxd serve --state-dir {scratch}/state 3<&0 0</dev/null",
+        ]
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with (
+            subprocess.Popen(launch, env=env, stdin=listener) as process,
+            sandboxd.Client(url, TOKEN) as client,
+        ):
+            try:
+                assert client.session().shell("echo hi").stdout == "hi\n"  # sent before it was ready
+                assert url in expect("READY=1")
+                expect("WATCHDOG=1")
+                process.send_signal(signal.SIGHUP)
+                expect("RELOADING=1")
+                assert expect("READY=1").endswith("STATUS=reloaded")
+            finally:
+                process.terminate()
+            assert "EXTEND_TIMEOUT_USEC=60000000" in expect("STOPPING=1")
+        assert process.returncode == 0
