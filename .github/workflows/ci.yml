@@ -24,6 +24,10 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
       - name: Let ordinary users make namespaces, as Debian does
         run: echo 0 > /proc/sys/kernel/apparmor_restrict_unprivileged_userns
       - run: bash .ci/run

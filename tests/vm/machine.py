@@ -11,7 +11,8 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROGRAMS = ("qemu-system-x86_64", "busybox", "mke2fs", "dpkg-deb", "apt-get")
-_MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "crc32c_generic", "ext4", "overlay")
+# An installed kernel would load the last two when asked about sockets.
+_MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 overlay tcp_diag unix_diag"
 # QEMU translates code anew for each address that it runs at, so randomized addresses slow every exec.
 _KERNEL_FLAGS = "console=ttyS0 loglevel=1 panic=-1 mitigations=off init_on_alloc=0 norandmaps"
 
@@ -83,7 +84,7 @@ def _in_load_order(package):
             yield from with_needs(need.decode())
         yield files[name]
 
-    return dict.fromkeys(file for name in _MODULES for file in with_needs(name))
+    return dict.fromkeys(file for name in _MODULES.split() for file in with_needs(name))
 
 
 def _output(*command, **options):

@@ -15,7 +15,7 @@ mkdir unit-$$; cd unit-$$
 chown {USER_ID} . cgroup.procs cgroup.subtree_control cgroup.threads
 echo 0 >cgroup.procs; cd /; exec "$@"
 """
-_ABOUT_CGROUPS = ("test_limits", "test_9_", "check_machine")
+_ABOUT_CGROUPS = ("test_limits", "test_9_destroying", "check_machine")
 
 
 def _delegated(flavour):
