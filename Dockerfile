@@ -6,7 +6,7 @@ FROM ${BASE} AS build
 ARG PIP_NO_INDEX=0
 COPY . /source
 RUN python3 -m venv /opt/sandboxd \
-    && /opt/sandboxd/bin/pip install --no-cache-dir --find-links /source/wheels '/source[kubernetes]' \
+    && /opt/sandboxd/bin/pip install --no-cache-dir --find-links /source/wheels '/source[kubernetes,mcp]' \
     && /opt/sandboxd/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}
