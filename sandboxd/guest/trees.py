@@ -15,13 +15,24 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-_MARKS = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
 _PASSES = 4
 _LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
 _WRITTEN_LINES = (re.compile(rb"\nwrite_bytes: (\d+)"), re.compile(rb"wchar: (\d+)"))
 # A mark is 18 bits for the guest, 16 for the token that owns the command and 28 for the command.
 _GUEST_SHIFT, _OWNER_SHIFT = 44, 28
+
+
+def _can_mark() -> bool:
+    """gVisor has the limit, but lets no one set it."""
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
+    except (ValueError, OSError):
+        return False
+    return True
+
+
+MARKS = sys.platform == "linux" and _can_mark()
 
 
 class Marks:
@@ -106,7 +117,7 @@ def _listed_children(pid: int) -> set[int]:
 
 
 def _all_processes() -> set[int]:
-    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if _MARKS else set()
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()} if MARKS else set()
 
 
 def owner_of(mark: int) -> int:
@@ -118,7 +129,7 @@ def unmark() -> None:
 
 
 def _set_mark(mark: int) -> None:
-    if _MARKS:
+    if MARKS:
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
 
 

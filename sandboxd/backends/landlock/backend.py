@@ -30,6 +30,7 @@ class LandlockBackend(Backend):
     name = "landlock"
     remaps = False
     covers = False
+    spares = 3
 
     def __init__(self, options: Options) -> None:
         self._switches = identity.can_switch()
