@@ -168,7 +168,7 @@ class Session:
 
         def look() -> Warden:
             watch = host.ceiling.watch(policy, self.folder, self._layout(), changeable)
-            return Warden(watch, changeable, host.backend.covers)
+            return Warden(watch, changeable, host.backend.covers, host.backend.covers_links)
 
         async def survey() -> Warden:
             # Where nothing is covered, the warden reads all that it may have to restore.
