@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from sandboxd.cli import terminal
 from sandboxd.cli.program import Arguments, say
 from sandboxd.client.sync import Client, Session
 from sandboxd.connecting import is_remote
@@ -55,8 +56,14 @@ def open_session(arguments: Arguments) -> Iterator[Session]:
             say(
                 f"{os.getcwd()} is too much to hand to a sandbox, so the workspace is an empty, throwaway one"
             )
+        # The terminal of an MCP server belongs to the harness that started it.
+        asks = arguments.command != "mcp" and terminal.is_at_hand()
         with local(
-            folder, profile=arguments.profile or "worktree", allow=arguments.allow, fresh=arguments.fresh
+            folder,
+            profile=arguments.profile or "worktree",
+            allow=arguments.allow,
+            fresh=arguments.fresh,
+            approve=terminal.ask if asks else None,
         ) as session:
             yield session
 

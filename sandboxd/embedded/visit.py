@@ -1,7 +1,7 @@
 """`sandboxd.local`: the settings of a node that visits the caller's process."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sandboxd.backends.base import Options
@@ -9,11 +9,14 @@ from sandboxd.client.sync import Client, LocalPath, Session
 from sandboxd.embedded import cache
 from sandboxd.embedded.transport import EmbeddedTransport
 from sandboxd.errors import BadRequest, describe
+from sandboxd.oversight.acts import Act, Overseer
 from sandboxd.paths import cache_dir, within
 from sandboxd.policy import as_ceiling, load_profile, parse_policy, with_hosts
 from sandboxd.policy.profiles import profile_files
 from sandboxd.sessions import git
 from sandboxd.sessions.settings import Settings
+
+Approve = Callable[[dict[str, Any]], bool | str]
 
 
 def local(
@@ -23,11 +26,15 @@ def local(
     allow: Sequence[str] = (),
     backend: str | None = None,
     fresh: bool = False,
+    approve: Approve | None = None,
 ) -> Session:
     """A session on a folder of this machine, or with None on an empty one that is thrown away.
 
     `profile` (a name, a file or a policy) and `allow` set the ceiling. The sandbox's home is kept for the
     next run on the same folder, unless `fresh`. Close the session, or use it in `with`.
+
+    `approve` is called, on a thread of its own, with each request that a rule asks about. It returns True
+    to allow it once, or "session" to allow it from now on. Anything else denies it, as does having none.
     """
     folder = None if workspace is None else _checked(os.path.realpath(workspace))
     policy = load_profile(profile) if isinstance(profile, str) else parse_policy(dict(profile))
@@ -46,9 +53,29 @@ def local(
         )
     except OSError as error:
         raise describe(error, f"use {cache_dir()} (XDG_CACHE_HOME moves it)") from None
-    session = Client(transport=EmbeddedTransport(settings, [])).session()
+    session = Client(transport=EmbeddedTransport(settings, [_GateOnDemand(approve)])).session()
     session.on_exit = session.client.close
     return session
+
+
+class _GateOnDemand(Overseer):
+    """Loads nothing until a policy has rules, which one that narrows may bring at any time."""
+
+    def __init__(self, approve: Approve | None) -> None:
+        self._approve = approve
+        self._gate: Overseer | None = None
+
+    async def admit(self, act: Act) -> None:
+        if self._gate is None and act.policy.rules:
+            from sandboxd.oversight.callback import gate_for
+
+            self._gate = gate_for(self._approve)
+        if self._gate:
+            await self._gate.admit(act)
+
+    def record(self, act: Act, outcome: Any) -> None:
+        if self._gate:
+            self._gate.record(act, outcome)
 
 
 def is_too_wide(folder: str) -> bool:

@@ -21,6 +21,7 @@ class Act:
     request: Operation | None = None
     facts: dict[str, Any] = field(default_factory=dict)  # `host` and `port`; `token` and `subject`
     started: float = field(default_factory=time.monotonic)
+    ruling: dict[str, Any] | None = None  # what the rules, an approver and the breaker made of it
 
 
 class Overseer:

@@ -1,0 +1,88 @@
+"""`sandbox approvals`: see what waits for an approver on a daemon, and answer it."""
+
+import json
+import sys
+import time
+from typing import Any
+from urllib.parse import quote
+
+from sandboxd.cli import terminal
+from sandboxd.cli.program import Arguments, Command, Parser, json_flag, print_json, printable, say
+from sandboxd.client.sync import Client
+from sandboxd.connecting import is_remote
+from sandboxd.errors import BadRequest, Denied, NotFound
+
+_POLL_SECONDS = 0.25
+
+
+def _define(parser: Parser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    json_flag(verbs.add_parser("list", help="list the requests that wait, and the paused sessions"))
+    for name in ("approve", "deny"):
+        verb = verbs.add_parser(name, help=f"{name} a request")
+        verb.add_argument("id")
+        verb.add_argument("--session", action="store_true", help="and the same request for the whole session")
+    json_flag(verbs.add_parser("watch", help="show each request as it comes; on a terminal, ask about it"))
+    verbs.add_parser("reset", help="end the pause of a session").add_argument("id", metavar="session")
+
+
+def _approvals(arguments: Arguments) -> None:
+    if not is_remote():
+        raise BadRequest("approvals needs a daemon, as embedded use asks on the terminal; set SANDBOX_URL")
+    with Client() as client:
+        if arguments.verb == "list":
+            _list(client.request("GET", "/approvals"), arguments.json)
+        elif arguments.verb == "watch":
+            _watch(client, arguments.json)
+        elif arguments.verb == "reset":
+            client.request("DELETE", f"/sessions/{quote(arguments.id, safe='')}/pause")
+        else:
+            _answer(client, arguments.id, arguments.verb == "approve", arguments.session)
+
+
+def _answer(client: Client, id: str, approved: bool, for_session: bool) -> None:
+    body = {"decision": "approve" if approved else "deny", "scope": "session" if for_session else "once"}
+    client.request("POST", f"/approvals/{quote(id, safe='')}", body)
+
+
+def _list(waiting: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return print_json(waiting)
+    for request in waiting["pending"]:
+        _show(request)
+    for pause in waiting["paused"]:
+        print(printable(f"{pause['session']} is paused for {pause['leftMs'] // 1000 + 1}s more"))
+
+
+def _show(request: dict[str, Any]) -> None:
+    print(_heading(request), *terminal.describe(request), sep="\n", flush=True)
+
+
+def _heading(request: dict[str, Any]) -> str:
+    left = max(0, int(request["expiresUnixMs"] / 1000 - time.time()))
+    return printable(f"{request['id']}  from {request['subject']} in {request['session']}, {left}s left")
+
+
+def _watch(client: Client, as_json: bool) -> None:
+    asks = not as_json and sys.stdin.isatty() and sys.stdout.isatty() and terminal.is_at_hand()
+    seen: set[str] = set()
+    while True:
+        pending = client.request("GET", "/approvals")["pending"]
+        seen &= {request["id"] for request in pending}
+        fresh = [request for request in pending if request["id"] not in seen]
+        for request in fresh[:1] if asks else fresh:  # a question takes long, so the rest are fetched again
+            seen.add(request["id"])
+            if as_json:
+                print(json.dumps(request), flush=True)
+            elif not asks:
+                _show(request)
+            else:
+                reply = terminal.ask(request, _heading(request))
+                try:
+                    _answer(client, request["id"], bool(reply), reply == "session")
+                except (NotFound, Denied) as error:
+                    say(error.message)
+        time.sleep(_POLL_SECONDS)
+
+
+COMMANDS = {"approvals": Command(_approvals, _define)}

@@ -1,0 +1,98 @@
+"""`sandboxd audit`. It reads the state folder, whether or not the daemon is running."""
+
+import json
+import os
+import sys
+import time
+
+from sandboxd.cli.program import Arguments, Command, Parser, json_flag, printable
+from sandboxd.cli.serve import config_flags, config_of
+from sandboxd.errors import NotFound
+from sandboxd.oversight import exports, trail
+from sandboxd.oversight.trustgraph import Record
+
+_POLL_SECONDS = 0.25
+_SHOWN = (
+    "program",
+    "command",
+    "path",
+    "to",
+    "host",
+    "port",
+    "process",
+    "token",
+    "exit_code",
+    "error",
+    "decision",
+)
+
+
+def _define(parser: Parser) -> None:
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    tail = verbs.add_parser("tail", help="print the last records")
+    tail.add_argument("-n", dest="count", metavar="N", type=int, default=20, help="how many (default: 20)")
+    tail.add_argument("-f", "--follow", action="store_true", help="go on as more are written")
+    json_flag(tail)
+    verbs.add_parser("export", help="print the whole trail as an OpenTrustGraph export")
+    verify = verbs.add_parser("verify", help="check the trail, a copy of its folder, or an export")
+    verify.add_argument("file", metavar="FILE", nargs="?")
+    verify.add_argument(
+        "--anchor", metavar="HASH", help="a head noted earlier, which the chain must still hold"
+    )
+    for verb in verbs.choices.values():
+        config_flags(verb, ["state_dir", "config"])
+
+
+def _audit(arguments: Arguments) -> int:
+    if arguments.verb == "tail":
+        return _tail(_folder(arguments), arguments)
+    if arguments.verb == "export":
+        return _report(exports.export(_folder(arguments), sys.stdout.buffer))
+    check = exports.Check(arguments.anchor)
+    check.of_path(_folder(arguments) if arguments.file is None else arguments.file)
+    if not check.faults:
+        chain = check.verifier
+        rotated = f"; the {chain.first - 1} before them were rotated away" * (chain.first > 1)
+        print(f"ok: {chain.total} records{rotated}; the head is {chain.head}")
+    return _report(check.faults)
+
+
+def _folder(arguments: Arguments) -> str:
+    folder = trail.folder_in(config_of(arguments).state_dir)
+    if not os.path.isdir(folder):
+        raise NotFound(f"there is no audit trail in {folder}; give the daemon's --state-dir, as its user")
+    return folder
+
+
+def _report(faults: list[str]) -> int:
+    for fault in faults:
+        print(f"sandboxd: {printable(fault)}", file=sys.stderr)
+    return int(bool(faults))
+
+
+def _tail(folder: str, arguments: Arguments) -> int:
+    last = max((record["chain_index"] for record in trail.recent(folder, 0, 1)), default=0)
+    last = max(0, last - arguments.count)
+    while True:
+        for record in trail.recent(folder, last, sys.maxsize):
+            print(json.dumps(record) if arguments.json else _line(record))
+            last = record["chain_index"]
+        if not arguments.follow:
+            return 0
+        sys.stdout.flush()
+        time.sleep(_POLL_SECONDS)
+
+
+def _line(record: Record) -> str:
+    metadata = record.get("metadata") or {}
+    facts = {key: metadata.get(key) for key in _SHOWN} | {"approver": record.get("approver")}
+    words = [
+        *(record.get(key) for key in ("chain_index", "timestamp", "agent")),
+        metadata.get("session") or "-",
+        *(record.get(key) for key in ("action", "outcome")),
+        *(f"{key}={value!r}" for key, value in facts.items() if value is not None),
+    ]
+    return printable(" ".join(map(str, words)))
+
+
+COMMANDS = {"audit": Command(_audit, _define)}

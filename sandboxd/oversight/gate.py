@@ -1,0 +1,79 @@
+"""The overseer that decides: it applies the rules, waits for approvers, and works the breaker."""
+
+import asyncio
+from typing import Any
+
+from sandboxd import units
+from sandboxd.errors import Denied, SessionGone, Unauthorized
+from sandboxd.oversight.acts import Act, Overseer
+from sandboxd.oversight.approvals import Approvals, digest_of
+from sandboxd.oversight.breaker import Breaker
+from sandboxd.oversight.rulebook import Verdict, rulebook_of
+
+# These only watch or stop what already runs. A pause lets them through, and they end no streak of denials.
+_WATCHING = frozenset(["ps", "wait", "attach", "resize", "signal"])
+
+
+class Gate(Overseer):
+    def __init__(self, approvals: Approvals, breaker: Breaker) -> None:
+        self.approvals, self.breaker = approvals, breaker
+
+    async def admit(self, act: Act) -> None:
+        if act.request is None and act.action != "egress":
+            return
+        if self.breaker.streaks:
+            self._check_paused(act)
+        if act.policy.rules and (verdict := await rulebook_of(act.policy).judge(act)):
+            await self._decide(act, verdict)
+        if self.breaker.streaks and act.request and act.action not in _WATCHING:
+            self.breaker.count_success(act.session)
+
+    def record(self, act: Act, outcome: Any) -> None:
+        if act.action == "token.revoke":
+            self.approvals.withdraw(
+                lambda other: act.facts["token"] in other.caller.lineage,
+                Unauthorized("the token was revoked; get a new one"),
+            )
+        elif act.action == "session.destroy" and outcome is None:
+            self.approvals.withdraw(
+                lambda other: other.session == act.session,
+                SessionGone("the session was destroyed while the call waited for approval"),
+            )
+            self.approvals.forget(act.session)
+            self.breaker.reset(act.session)
+
+    def _check_paused(self, act: Act) -> None:
+        if act.action not in _WATCHING and self.breaker.left_ms(act.session):
+            act.ruling = {"breaker": "paused"}
+            raise self.breaker.error(act.session)
+
+    async def _decide(self, act: Act, verdict: Verdict) -> None:
+        rule, reason = verdict.rule, _reason(verdict)
+        act.ruling = ruling = {
+            "decision": verdict.decision,
+            "rule": rule and rule.model_dump(exclude_unset=True),
+        }
+        if verdict.because:
+            ruling["because"] = verdict.because
+        if verdict.decision == "allow":
+            return
+        message = f"{act.action} is denied by {reason}"
+        if verdict.decision == "ask":
+            ruling["request_digest"] = digest = await asyncio.to_thread(digest_of, act)
+            ruling["answer"] = answer = await self.approvals.ask(act, digest, reason)
+            if answer and answer.approved:
+                return
+            time = units.format_duration(self.approvals.timeout_ms)
+            what = "an approver denied it" if answer else f"no approver answered in {time}"
+            message = f"{act.action} needs approval under {reason}, and {what}"
+        # One command may try a connection many times, so only calls count.
+        if act.request and self.breaker.count_denial(act.session, act.caller.lineage):
+            ruling["breaker"] = "tripped"
+            raise self.breaker.error(act.session, f"{message}; now ")
+        raise Denied(message)
+
+
+def _reason(verdict: Verdict) -> str:
+    rule = verdict.rule
+    remarks = "; ".join(filter(None, [rule and rule.reason, verdict.because]))
+    return (f"the rule on {rule}" if rule else "the rules on commands") + (remarks and f" ({remarks})")

@@ -1,0 +1,40 @@
+"""The requests and answers of the routes that need an admin token."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from sandboxd.wire.base import Message
+
+
+class ApprovalAnswer(Message):
+    """With `digest`, the answer counts only if the request has that one."""
+
+    decision: Literal["approve", "deny"]
+    scope: Literal["once", "session"] = "once"
+    digest: Annotated[str, Field(max_length=128)] | None = None
+
+
+class ApprovalRequest(TypedDict):
+    id: str
+    digest: str
+    session: str
+    subject: str
+    tokenId: str
+    op: str
+    summary: str
+    details: dict[str, str]
+    reason: str
+    createdUnixMs: int
+    expiresUnixMs: int
+
+
+class Pause(TypedDict):
+    session: str
+    leftMs: int
+
+
+class Waiting(TypedDict):
+    pending: list[ApprovalRequest]
+    paused: list[Pause]
