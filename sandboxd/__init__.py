@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sandboxd.connecting import connect
     from sandboxd.embedded.visit import local
     from sandboxd.errors import SandboxError
+    from sandboxd.policy import load_profile
     from sandboxd.version import __version__
 
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "connecting": ("connect",),
     "embedded.visit": ("local",),
     "errors": ("SandboxError",),
+    "policy": ("load_profile",),
     "version": ("__version__",),
 }
 
@@ -39,6 +41,7 @@ __all__ = [
     "Token",
     "__version__",
     "connect",
+    "load_profile",
     "local",
 ]
 

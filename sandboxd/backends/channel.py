@@ -37,8 +37,8 @@ class Stream:
     async def receive(self) -> tuple[int, bytes]:
         """The next frame's kind and payload. Taking data gives the guest credit for more."""
         while not self._inbox:
-            if self._error:
-                raise self._error
+            if self.ended:
+                raise self._error or GuestLost("the call is over")
             self._readable = self._channel.loop.create_future()
             await self._readable
         kind, payload = self._inbox.popleft()
@@ -81,7 +81,6 @@ class Stream:
 
     def close(self) -> None:
         self._send(frames.CANCEL)
-        self._error = self._error or GuestLost("the stream is closed")
         self._end()
 
     def _send(self, kind: int, payload: bytes | memoryview = b"") -> None:

@@ -272,8 +272,8 @@ class SessionCore(Generic[ProcessT]):
 
     @method
     def info(self) -> Call[Json]:
-        """The session's id, workspace, policy, enforcement and use of resources."""
-        return Call(Request("GET", self.id), _same)
+        """The session's id, workspace, policy as this handle has it, enforcement and use of resources."""
+        return Call(Request("GET", self.id, query=_given({"policy": self._narrowings or None})), _same)
 
     @method
     def update(

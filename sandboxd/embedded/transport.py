@@ -134,7 +134,7 @@ class EmbeddedTransport:
             case ("POST", None, "/sessions") | ("PUT", _, ""):
                 return (await node.create(_CALLER, SessionSpec.parse(body), request.session))[0]
             case "GET", str(ref), "":
-                return await node.inspect(_CALLER, ref)
+                return await node.inspect(_CALLER, ref, SessionSpec.parse(request.query or {}).policy)
             case "PATCH", str(ref), "":
                 return await node.update(_CALLER, ref, SessionSpec.parse(body))
             case "DELETE", str(ref), "":

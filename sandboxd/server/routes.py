@@ -85,7 +85,9 @@ async def list_sessions(request: web.Request, caller: Caller) -> Any:
 @routes.get("/sessions/{id}")
 @endpoint
 async def inspect(request: web.Request, caller: Caller) -> Any:
-    return with_url(base_url(request), await request.app[NODE].inspect(caller, session_ref(request)))
+    text = request.query.get("policy")
+    wish = SessionSpec.parse({"policy": parse_json(text, "policy")}).policy if text else None
+    return with_url(base_url(request), await request.app[NODE].inspect(caller, session_ref(request), wish))
 
 
 @routes.patch("/sessions/{id}")

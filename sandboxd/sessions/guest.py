@@ -46,7 +46,7 @@ class Guest:
         self.has_processes = self.suspect = False
         self.commands_started = 0
         self.ending: asyncio.Task[None] | None = None
-        self._warden, self._survey, self._oversee = warden, survey, oversee
+        self.warden, self._survey, self._oversee = warden, survey, oversee
         self._guarding = asyncio.Lock()
         self._denials: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_DENIALS * 5)
         self._unreported: list[dict[str, Any]] = []
@@ -58,7 +58,7 @@ class Guest:
     async def connect(self, gitconfig: str) -> None:
         view, policy = self.cell.view, self.policy
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self.channel, self.cell.socket)
-        self._warden.keep_only(lambda guard: bool(view.locate([guard])))
+        self.warden.keep_only(lambda guard: bool(view.locate([guard])))
         env = {
             "HOME": view.home,
             "USER": USER,
@@ -77,7 +77,7 @@ class Guest:
             proxy_password=view.proxy_password,
             online=bool(policy.network.allow),
             gitconfig=gitconfig,
-            **self._guarded(self._warden.watch),
+            **self._guarded(self.warden.watch),
         )
 
     def open(self, request: dict[str, Any], seconds: float | None, **more: Any) -> Stream:
@@ -146,12 +146,12 @@ class Guest:
         return [*reports, *found.values()][:MAX_DENIALS]
 
     def is_stale(self) -> bool:
-        return bool(self._warden.changed())
+        return bool(self.warden.changed())
 
     def undo_changes(self) -> None:
         """Set aside what the sandbox did to guarded paths, if it could have done anything."""
-        if self.suspect and (changed := self._warden.changed()):
-            self._unreported += self._warden.undo(changed)
+        if self.suspect and (changed := self.warden.changed()):
+            self._unreported += self.warden.undo(changed)
         self.suspect = self.suspect and not self.is_idle
 
     async def guard_anew(self, reloaded: bool = False) -> None:
@@ -161,13 +161,15 @@ class Guest:
                 self.undo_changes()
                 if self.ending or not (reloaded or self.is_stale()):
                     return
+                if self.suspect and not (self.warden.covered or reloaded):
+                    return  # what is still changed is the sandbox's doing, and no mount needs renewing
                 warden = await self._survey()
                 warden.keep_only(lambda guard: bool(self.cell.view.locate([guard])))
-                if warden.watch.guards == self._warden.watch.guards and not self.is_stale():
+                if warden.watch.guards == self.warden.watch.guards and not self.is_stale():
                     return
                 if await self.cell.cover(warden.watch.guards):
                     await self.ask("guard", **self._guarded(warden.watch))
-                    self._warden = warden
+                    self.warden = warden
                     return
             except (SandboxError, OSError) as error:
                 log.warning("cannot guard the workspace of %s anew: %s", self.plan.session, error)

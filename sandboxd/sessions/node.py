@@ -225,10 +225,11 @@ class Node:
         visible = (session for session in self.sessions if self.sessions.is_visible(caller, session))
         return [self.describe(caller, s) for s in visible if labels.items() <= s.record.labels.items()]
 
-    async def inspect(self, caller: Caller, ref: str) -> Info:
+    async def inspect(self, caller: Caller, ref: str, wish: Policy | None = None) -> Info:
         session = await self.session(caller, ref)
         usage = sum((Counter(guest.cell.usage()) for guest in session.guests.values()), Counter[str]())
-        return self.describe(caller, session) | {"usage": dict(usage)}
+        narrowed = {"policy": session.scope(caller, wish).policy.to_wire()} if wish else {}
+        return self.describe(caller, session) | narrowed | {"usage": dict(usage)}
 
     async def update(self, caller: Caller, ref: str, spec: SessionSpec) -> Info:
         session = await self.session(caller, ref)

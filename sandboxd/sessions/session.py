@@ -166,13 +166,14 @@ class Session:
             grants.append(Grant(outside, outside, writable))
         changeable = [self.folder] * writable + [grant.source for grant in grants if grant.writable]
 
-        def look() -> Warden:
+        def look(elders: list[Warden]) -> Warden:
             watch = host.ceiling.watch(policy, self.folder, self._layout(), changeable)
-            return Warden(watch, changeable, host.backend.covers, host.backend.covers_links)
+            return Warden(watch, changeable, host.backend.covers, host.backend.covers_links, elders)
 
         async def survey() -> Warden:
+            elders = [guest.warden for guest in self.guests.values() if guest.suspect or not guest.is_stale()]
             # Where nothing is covered, the warden reads all that it may have to restore.
-            return look() if host.backend.covers else await asyncio.to_thread(look)
+            return look(elders) if host.backend.covers else await asyncio.to_thread(look, elders)
 
         warden = await survey()
         plan = Plan(

@@ -35,7 +35,7 @@ _ROUTES = [
     _Route("post", "/sessions", "Create a session", SessionSpec, responses.Session, (201,)),
     _Route("put", "/sessions/{id}", "Create a session by name", SessionSpec, responses.Session, (200, 201)),
     _Route("get", "/sessions", "List sessions", None, list[responses.Session], query=("label",)),
-    _Route("get", "/sessions/{id}", "Inspect a session", None, responses.Session),
+    _Route("get", "/sessions/{id}", "Inspect a session", None, responses.Session, query=("policy",)),
     _Route("patch", "/sessions/{id}", "Narrow, renew or label a session", SessionSpec, responses.Session),
     _Route("delete", "/sessions/{id}", "Destroy a session"),
     _Route("get", "/sessions/{id}/file", "Download a file", None, _BYTES, (200, 206), ("path", "policy")),
