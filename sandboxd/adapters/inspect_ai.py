@@ -1,0 +1,212 @@
+"""A sandbox environment for Inspect, with a session for each sample. An entry point registers it."""
+
+import asyncio
+import contextlib
+import errno
+import math
+import os
+from collections.abc import AsyncIterator
+from typing import Any, Literal, overload
+
+from pydantic import BaseModel
+
+from sandboxd.adapters import requires
+from sandboxd.adapters.lease import LABEL, TTL, Lease
+from sandboxd.client.asynchronous import AsyncSession
+from sandboxd.client.results import Result
+from sandboxd.client.sync import Client
+from sandboxd.client.transport import CHUNK
+from sandboxd.connecting import is_remote
+from sandboxd.errors import GuestLost, OutsideWorkspace, SessionGone, Unreachable
+
+with requires("inspect"):
+    from inspect_ai import util
+    from inspect_ai.util import ExecResult, SandboxEnvironment, SandboxEnvironmentConfigType
+    from inspect_ai.util import SandboxEnvironmentLimits as Limits
+
+# What runs before the switch of user has root's powers, so it is never looked up on the image's PATH.
+_SYSTEM = "PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+_WHO = f"{_SYSTEM}; id -u; id -un"
+_SWITCH = f"""
+IFS=: read -r USER _ uid gid _ HOME _ <<END
+$({_SYSTEM} getent passwd -- "$1")
+END
+[ "$uid" ] || {{ echo "there is no user $1" >&2; exit 1; }}
+shift; export USER HOME LOGNAME="$USER"
+exec /usr/bin/setpriv --reuid="$uid" --regid="$gid" --init-groups -- "$@"
+"""
+_GIVE = f'{_SYSTEM}; chown -- "$1" .'
+_READ = f'{_SYSTEM}; LC_ALL=C exec head -c "$2" -- "$1"'
+_WRITE = f'{_SYSTEM}; export LC_ALL=C; mkdir -p -- "$(dirname -- "$1")" && exec tee -- "$1" >/dev/null'
+_FILE_ERRORS = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
+    """Inspect writes this into its logs, so the URL and the token come from the environment alone."""
+
+    policy: str | dict[str, Any] | None = None
+    ttl: float = TTL
+    user: str | None = None  # in a container with root: who acts when a call names no one
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
+class _Lease(Lease):
+    label, may_borrow = "inspect", False  # samples that shared a session would spoil each other's scores
+
+
+@util.sandboxenv(name="sandboxd")
+class SandboxdEnvironment(SandboxEnvironment):
+    def __init__(self, lease: Lease, user: str | None = None) -> None:
+        super().__init__()
+        self.lease, self._user = lease, user
+        self._identity: list[str] = []
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        settings = (
+            config
+            if isinstance(config, SandboxdConfig)
+            else SandboxdConfig.model_validate({"policy": config})
+        )
+        lease = await asyncio.to_thread(_Lease, policy=settings.policy, ttl=settings.ttl)
+        environment = cls(lease, settings.user)
+        if settings.user:
+            given = await environment.exec(["/bin/sh", "-c", _GIVE, "sh", settings.user], user="root")
+            if not given.success:
+                raise util.SandboxUserUnsupportedError(given.stderr.strip())
+        return {"default": environment}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await asyncio.to_thread(environment.as_type(cls).lease.close)
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        if is_remote():  # embedded sessions end with their process
+            with Client() as client:
+                for name in [id] if id else [found["id"] for found in client.sessions({LABEL: _Lease.label})]:
+                    with contextlib.suppress(SessionGone):
+                        client.session(name).destroy()
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return SandboxdConfig(**config)
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        async with self._session() as session:
+            argv = [*await self._switch(session, user), *cmd]
+            result = await session.exec(argv, stdin=input, cwd=cwd, env=env, timeout=timeout or math.inf)
+        stdout, stderr = result.stdout, result.stderr
+        if result.timed_out:
+            raise util.SandboxTimeoutError("the command timed out", stdout + stderr, reason="command")
+        if result.truncated:
+            raise util.OutputLimitExceededError("the policy's limits.output", stdout + stderr)
+        if result.exit_code == 126 and f"{cmd[0]}: Permission denied" in stderr:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        assert result.exit_code is not None
+        return ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
+
+    # File operations reach less than commands do, and have no other users. A command serves the rest.
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        async with self._session() as session:
+            if not (switch := await self._switch(session, user)):
+                with contextlib.suppress(OutsideWorkspace):
+                    return await session.write(file, contents)
+            _check(
+                await session.exec([*switch, "/bin/sh", "-c", _WRITE, "sh", _operand(file)], stdin=contents),
+                file,
+            )
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        async with self._session() as session:
+            data = await _read(session, await self._switch(session, user), file, Limits.MAX_READ_FILE_SIZE)
+        if data is None or len(data) > Limits.MAX_READ_FILE_SIZE:
+            raise util.OutputLimitExceededError(Limits.MAX_READ_FILE_SIZE_STR, None)
+        return data.decode() if text else data
+
+    async def _switch(self, session: AsyncSession, user: str | None) -> list[str]:
+        """The words that run a command as this user."""
+        if (user := user or self._user) is None:
+            return []
+        self._identity = self._identity or (await session.shell(_WHO)).stdout.split()
+        if user in self._identity:
+            return []
+        if self._identity[:1] != ["0"]:
+            raise util.SandboxUserUnsupportedError(
+                f"cannot act as {user!r}: other users need the container backend, with container.root = true"
+            )
+        return ["/bin/sh", "-c", _SWITCH, "sh", user]
+
+    @contextlib.asynccontextmanager
+    async def _session(self) -> AsyncIterator[AsyncSession]:
+        try:
+            yield await self.lease.asynchronous()
+        except (GuestLost, SessionGone, Unreachable) as error:
+            raise util.SandboxUnavailableError(error.message) from error
+
+
+async def _read(session: AsyncSession, switch: list[str], file: str, limit: int) -> bytes | None:
+    """None, or more than `limit` bytes, for a file that is too long."""
+    if not switch:
+        with contextlib.suppress(OutsideWorkspace):
+            if len(start := await session.read_range(file, 0, CHUNK)) < CHUNK:
+                return start
+            fits = (await session.stat(file, follow=True)).size <= limit
+            return await session.read_bytes(file) if fits else None
+    output = {"stdout": bytearray(), "stderr": bytearray()}
+    # A stream, because a result is cut at the policy's limits.output.
+    async for event in session.stream(
+        [*switch, "/bin/sh", "-c", _READ, "sh", _operand(file), str(limit + 1)]
+    ):
+        if event.result:
+            _check(event.result._replace(stderr_bytes=bytes(output["stderr"])), file)
+        elif event.data:
+            output[event.kind] += event.data
+    return bytes(output["stdout"])
+
+
+def _operand(file: str) -> str:
+    """To head and tee, a lone dash is no file."""
+    return "./-" if file == "-" else file
+
+
+def _check(result: Result, file: str) -> None:
+    """Raise the built-in error that a failed file command stands for."""
+    if result.exit_code:
+        reason = result.stderr.strip()
+        for number in _FILE_ERRORS:
+            if reason.endswith(os.strerror(number)):
+                kind = PermissionError if number == errno.EROFS else OSError
+                raise kind(number, os.strerror(number), file)
+        raise OSError(f"cannot use {file!r}: {reason}")

@@ -1,0 +1,75 @@
+"""An environment class for mini-swe-agent."""
+
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel
+
+from sandboxd.adapters import requires
+from sandboxd.adapters.lease import Lease, Options
+from sandboxd.adapters.toolset import FATAL
+from sandboxd.client.results import Json
+from sandboxd.client.sync import Session
+from sandboxd.errors import SandboxError
+
+with requires("mini-swe-agent"):
+    from minisweagent.exceptions import Submitted
+
+_DONE = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_UNAME = {"system": "-s", "node": "-n", "release": "-r", "version": "-v", "machine": "-m"}
+
+
+class Config(BaseModel, extra="forbid"):
+    """What a trajectory records, so never the token."""
+
+    cwd: str = ""
+    env: dict[str, str] = {}
+    timeout: float = 30
+
+
+class SandboxdEnvironment(Lease):
+    """Takes the keys of `Config` and of `Options`."""
+
+    label = "mini-swe-agent"
+
+    def __init__(self, session: Session | None = None, **settings: Any) -> None:
+        options = {key: settings.pop(key) for key in Options.__optional_keys__ & settings.keys()}
+        self.config = Config(**settings)
+        super().__init__(session, **options)
+
+    def execute(self, action: Json, cwd: str = "", *, timeout: float | None = None) -> Json:
+        config = self.config
+        try:
+            result = self.session.shell(
+                action.get("command", ""),
+                cwd=cwd or config.cwd,
+                env=config.env,
+                timeout=timeout or config.timeout,
+            )
+        except FATAL:
+            raise
+        except SandboxError as error:
+            return {"output": "", "returncode": -1, "exception_info": error.message}
+        first, _, submission = result.stdout.lstrip().partition("\n")
+        if result.exit_code == 0 and first.strip() == _DONE:
+            extra = {"exit_status": "Submitted", "submission": submission}
+            raise Submitted({"role": "exit", "content": submission, "extra": extra})
+        return {"output": result.stdout + result.stderr, "returncode": result.exit_code, "exception_info": ""}
+
+    def get_template_vars(self, **extra: Any) -> Json:
+        return {**vars(self.config), **self._uname, **extra}
+
+    def serialize(self) -> Json:
+        kind = f"{type(self).__module__}.{type(self).__name__}"
+        return {
+            "info": {"config": {"environment": self.config.model_dump(mode="json"), "environment_type": kind}}
+        }
+
+    def cleanup(self) -> None:
+        self.close()
+
+    @cached_property
+    def _uname(self) -> dict[str, str]:
+        """The prompts describe the machine that runs the commands, which need not be this one."""
+        lines = self.session.shell("; ".join(f"uname {flag}" for flag in _UNAME.values())).stdout.splitlines()
+        return dict.fromkeys(_UNAME, "") | dict(zip(_UNAME, lines, strict=False))

@@ -1,0 +1,22 @@
+"""The toolset as function tools of the OpenAI Agents SDK."""
+
+from sandboxd.adapters import requires
+from sandboxd.adapters.tools import Tool
+from sandboxd.adapters.toolset import Toolset
+
+with requires("openai-agents"):
+    from agents import FunctionTool
+
+
+def function_tools(toolset: Toolset | None = None) -> list[FunctionTool]:
+    """Without a toolset, they get a new session, which lasts as long as they do."""
+    toolset = toolset or Toolset()
+    return [_function(toolset, tool) for tool in toolset.tools]
+
+
+def _function(toolset: Toolset, tool: type[Tool]) -> FunctionTool:
+    async def invoke(context: object, arguments: str) -> str:
+        return str(await toolset.acall(tool.name, arguments))
+
+    # A strict schema would make the model spell out every optional argument.
+    return FunctionTool(tool.name, tool.description(), tool.parameters(), invoke, strict_json_schema=False)
