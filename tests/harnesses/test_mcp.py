@@ -1,0 +1,130 @@
+"""Both transports, through the SDK's own client, in both eras of the protocol."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.rig import eventually
+from tests.rig.daemon import processes_named, unique_sleep
+
+pytestmark = [pytest.mark.native, pytest.mark.anyio]
+eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@contextlib.asynccontextmanager
+async def over_http(daemon, token=None, path="/mcp", **options):
+    headers = {"Authorization": f"Bearer {token or daemon.token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False) as http,
+        Client(streamable_http_client(daemon.url + path, http_client=http), **options) as client,
+    ):
+        yield client
+
+
+def over_stdio(*flags, cwd=None, env=None, **options):
+    command, env = str(Path(sys.executable).with_name("sandbox")), os.environ | (env or {})
+    return Client(StdioServerParameters(command=command, args=["mcp", *flags], cwd=cwd, env=env), **options)
+
+
+@pytest.fixture(params=["http", "stdio"])
+def connect(request, daemon, session):
+    """A client of the test's session."""
+
+    def connect(policy=None, **options):
+        token = session.token(policy)
+        if request.param == "http":
+            return over_http(daemon, token, **options)
+        return over_stdio(env={"SANDBOX_URL": daemon.url, "SANDBOX_TOKEN": token}, **options)
+
+    return connect
+
+
+async def text_of(client, name, **arguments):
+    return (await client.call_tool(name, arguments)).content[0].text
+
+
+@eras
+async def test_an_agent_fixes_a_test_and_cannot_write_outside(connect, session, repair, mode):
+    repair.seed(session)
+    async with connect(mode=mode) as client:
+        results = [await client.call_tool(*call) for call in repair.tool_calls()]
+    assert [result.is_error for result in results] == [False, False, True, False]
+    repair.check([result.content[0].text for result in results], "outside_workspace", session)
+
+
+async def test_tools_carry_hints_and_background_processes_work(connect):
+    async with connect() as client:
+        hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
+        process = (await text_of(client, "spawn", command="cat")).split()[-1]
+        await text_of(client, "process_input", id=process, data="hi\n", eof=True)
+        assert (
+            await text_of(client, "process_output", id=process, wait=60) == "hi\n[exit code 0; next offset 3]"
+        )
+    readers = {name for name, hint in hints.items() if hint.read_only_hint}
+    assert readers == {"read", "readdir", "glob", "grep", "process_output", "process_list"}
+    assert {name for name, hint in hints.items() if hint.destructive_hint} == hints.keys() - readers
+    assert not any(hint.open_world_hint for hint in hints.values())
+
+
+async def test_a_narrow_token_is_offered_less_and_refused_the_rest(connect, session):
+    async with connect({"ops": ["read"]}) as client:
+        assert {tool.name for tool in (await client.list_tools()).tools} == {
+            "read",
+            "readdir",
+            "glob",
+            "grep",
+        }
+        assert "exceeds_ceiling" in await text_of(client, "shell", command="touch made")
+    assert not session.exists("made")
+
+
+async def test_cancelling_a_call_kills_its_command(connect):
+    marker = unique_sleep()
+    async with connect() as client:
+        call = asyncio.create_task(text_of(client, "shell", command=f"sleep {marker}"))
+        await asyncio.to_thread(eventually, lambda: processes_named(marker))
+        call.cancel()
+        await asyncio.to_thread(eventually, lambda: not processes_named(marker))
+
+
+async def test_embedded_it_serves_the_current_folder_under_a_profile(flavour, scratch):
+    (scratch / "note").write_text("here\n")
+    async with over_stdio("--profile", "read_only", cwd=scratch) as client:
+        assert "write" not in {tool.name for tool in (await client.list_tools()).tools}
+        assert await text_of(client, "read", path="note") == "1\there"
+
+
+async def test_a_session_has_an_endpoint_that_only_its_subject_can_use(daemon, session):
+    session.write("secret", "mine")
+    path = f"/sessions/{session.id}/mcp"
+    async with over_http(daemon, path=path) as client:
+        assert await text_of(client, "read", path="secret") == "1\tmine"
+    async with over_http(daemon, daemon.new_token("--subject", "other"), path) as client:
+        assert "session_gone" in await text_of(client, "read", path="secret")
+
+
+def test_http_needs_a_token_and_its_own_origin_and_logs_no_request(daemon):
+    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+    assert daemon.http("POST", "/mcp", ping, headers=headers).body["result"] == {}
+    assert daemon.http("POST", "/mcp", ping, token="", headers=headers).status == 401
+    assert (
+        daemon.http("POST", "/mcp", ping, headers=headers | {"Origin": "https://example.com"}).status == 403
+    )
+    assert daemon.http("GET", "/mcp", headers=headers).status == 405
+    for body in (
+        b"",
+        b"{private",
+        b"[" * 100_000,
+        b"\xff",
+        {"jsonrpc": "2.0", "id": 1, "method": ["private"]},
+    ):
+        assert daemon.http("POST", "/mcp", body, headers=headers).status == 400
+    assert "private" not in daemon.log
