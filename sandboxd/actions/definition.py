@@ -1,5 +1,6 @@
 """`action.json`, and the parameters that become a run's arguments. No I/O."""
 
+import difflib
 import json
 import re
 from collections import Counter
@@ -10,8 +11,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model
 
 from sandboxd import units
 from sandboxd.errors import BadRequest
-from sandboxd.validation import Text, suggest
-from sandboxd.wire.base import Message
+from sandboxd.validation import Model, Text, suggest
 
 MAX_ENTRIES = 256
 SCRIPTS = {"bash": "run.sh", "sh": "run.sh", "python": "run.py", "node": "run.js", "go": "main.go"}
@@ -69,7 +69,16 @@ Name = Annotated[Text, Field(min_length=1, max_length=200)]
 Typed = Annotated[Text, BeforeValidator(_as_typed), AfterValidator(str.strip)]
 
 
-class Param(Message):
+class Tolerant(Model):
+    """Keys that only other tools use are ignored, unless they look like a slip for a known one."""
+
+    @classmethod
+    def on_unknown_key(cls, key: str) -> None:
+        if difflib.get_close_matches(key[:64].lower(), cls.known_keys(), cutoff=0.8):
+            super().on_unknown_key(key)
+
+
+class Param(Tolerant):
     name: Annotated[Name, Field(pattern=r"^[^\s={}]+$")]
     type: Literal["int", "item", "enum", "bool", "commit"]
     min: int | None = None
@@ -123,15 +132,15 @@ class Param(Message):
         return None if too_low or too_high else str(number)
 
 
-class Script(Message):
+class Script(Tolerant):
     lang: Literal["bash", "sh", "python", "node", "go"]
 
 
-class Command(Message):
+class Command(Tolerant):
     argv: list[Text] = Field(min_length=1, max_length=MAX_ENTRIES)
 
 
-class Number(Message):
+class Number(Tolerant):
     """How to show one of a result's numbers. `of` is the key of its total, or the total itself."""
 
     key: Name
@@ -139,7 +148,7 @@ class Number(Message):
     of: Typed = ""
 
 
-class Definition(Message):
+class Definition(Tolerant):
     name: Name
     title: Text = ""
     script: Script | None = None

@@ -6,10 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from sandboxd.actions.definition import parse_json
+from sandboxd.actions.definition import Tolerant, parse_json
 from sandboxd.errors import BadRequest
 from sandboxd.validation import PathText
-from sandboxd.wire.base import Message
 
 MAX_RESULT = 64 << 10
 
@@ -28,17 +27,17 @@ def _web_address(url: str) -> str:
     return url
 
 
-class Artifact(Message):
+class Artifact(Tolerant):
     path: PathText
     label: str = ""
 
 
-class Link(Message):
+class Link(Tolerant):
     url: Annotated[str, AfterValidator(_web_address)]
     label: str = ""
 
 
-class Result(Message):
+class Result(Tolerant):
     summary: str = ""
     numbers: dict[str, Annotated[Any, AfterValidator(_figure)]] = Field(default={}, max_length=8)
     artifacts: list[Artifact] = Field(default=[], max_length=20)

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+from sandboxd.cli import terminal
 from sandboxd.cli.program import Arguments, Command, Parser, json_flag, pair, print_json, say, seconds
 from sandboxd.cli.target import open_session, session_flags
 from sandboxd.client.core import Options
@@ -126,14 +127,15 @@ def copy_output(events: Iterable[Event]) -> Result:
 
 def write_output(kind: str, data: bytes) -> None:
     stream, view = (sys.stderr if kind == "stderr" else sys.stdout).buffer, memoryview(data)
-    while view:  # unbuffered, it may take only a part
-        view = view[stream.write(view) or 0 :]
-    stream.flush()
+    with terminal.IN_USE:
+        while view:  # unbuffered, it may take only a part
+            view = view[stream.write(view) or 0 :]
+        stream.flush()
 
 
 def forward_input(process: Process) -> None:
     with contextlib.suppress(OSError):
-        while data := os.read(0, CHUNK * 4):
+        while data := terminal.read_input(CHUNK * 4):
             process.input(data)
     process.input(eof=True)
 
