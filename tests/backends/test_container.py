@@ -118,6 +118,7 @@ def test_limits_bind_and_are_named(engine, serve):
     assert session.shell("dd if=/dev/zero of=/dev/null bs=300M count=1").limit == "memory"
     assert session.shell("for i in $(seq 60); do sleep 9 & done").limit == "processes"
     assert session.shell("nproc").stdout == "1\n"
+    assert 0 < session.info()["usage"]["memoryBytes"] <= 96 << 20
     assert inspect(engine, session)["HostConfig"]["CpuQuota"] == 50_000
     assert {name[:-1] for name in session.info()["enforced"]["limits"].values()} == {"cgroup"}
 
@@ -145,6 +146,20 @@ def test_guards_bind_under_both_names_and_leave_no_placeholder(engine, serve, sc
         attempts = "cat .env keys/one; echo x > deep/er/kept; mv deep/er deep/2; mv deep 2; rm -rf .env keys"
         assert session.shell(f"cd {name}; {attempts}; cat deep/er/kept").stdout == "original"
     assert sorted(scratch.rglob("*")) == before
+
+
+@slow
+def test_a_guarded_link_is_not_followed_and_is_put_back(docker_engine, serve, scratch):
+    (scratch / "project/real").mkdir(parents=True)
+    (scratch / "secret").write_text("secret")
+    (scratch / "project/hooks").symlink_to("real")
+    (scratch / "project/out").symlink_to(scratch / "secret")
+    more = '[filesystem]\nprotect = ["hooks", "out"]\n'
+    daemon = serve(docker_engine, docker_engine.busybox, "--workspace", scratch / "project", more=more)
+    result = daemon.client().session().shell("cat out; touch hooks/new; rm hooks; mkdir hooks")
+    assert result.stdout == "" and [denial["kind"] for denial in result.denials] == ["file"]
+    assert os.readlink(scratch / "project/hooks") == "real"
+    assert list((scratch / "project/real").iterdir()) == []
 
 
 def test_a_mount_beneath_a_read_grant_is_not_writable(engine, serve, scratch):

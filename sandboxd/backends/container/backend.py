@@ -7,17 +7,17 @@ import json
 import logging
 import math
 import os
-import socket
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, View
+from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan
 from sandboxd.backends.container import programs, settings
 from sandboxd.backends.container.layout import Layout, choose_owner
 from sandboxd.backends.container.streams import Silent, Streams
 from sandboxd.backends.helpers import START_SECONDS
+from sandboxd.backends.linux.cgroups import Group
 from sandboxd.errors import Busy, Unenforceable
 
 if TYPE_CHECKING:
@@ -145,6 +145,7 @@ class ContainerBackend(Backend):
                 report = await cell.streams.ask(await self.call(_order, plan, layout, mounts, limits))
             cell.enforced = settings.enforced(plan, layout, limits, report["filtered"])
             cell.view = dataclasses.replace(layout.view, counters=report["counters"])
+            cell.group = settings.cgroups(await self.call(engine.pid, cell.container), cell.container)
             cell.socket = await cell.streams.as_socket()
         except BaseException as error:
             await cell.end()
@@ -198,14 +199,16 @@ async def _undo(starting: "asyncio.Task[Cell]") -> None:
 
 
 class _Cell(Cell):
-    socket: socket.socket
-    view: View
+    group: Group
 
     def __init__(self, backend: ContainerBackend, engine: "Engine", plan: Plan, container: str) -> None:
         self._backend, self._engine, self._session = backend, engine, plan.session
         self.container, self.disposable = container, not plan.policy.container.root
         self.streams: Streams | None = None
         backend.guests[plan.session] += 1
+
+    def usage(self) -> dict[str, int]:
+        return self.group.usage()
 
     async def end(self) -> None:
         if self.streams:

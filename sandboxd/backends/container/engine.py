@@ -113,6 +113,11 @@ class Engine:
             self._api.start(container)
         return kept
 
+    def pid(self, container: str) -> int:
+        """On the engine's machine, which need not be this one."""
+        with _explained("inspect the container"):
+            return int(self._api.inspect_container(container)["State"]["Pid"])
+
     def remove(self, container: str, grace: float = 0) -> None:
         """Return when it is gone. For `grace` seconds it may still end by itself."""
         started, pause = time.monotonic(), 0.005

@@ -1,11 +1,14 @@
 """What the engine is asked for, and what came of it."""
 
+import contextlib
 import os
 import stat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandboxd.backends.base import Grant, Plan
 from sandboxd.backends.container.layout import Layout, Owner
+from sandboxd.backends.linux.cgroups import Group, Hierarchy
 from sandboxd.errors import Unenforceable
 
 if TYPE_CHECKING:
@@ -118,3 +121,14 @@ def enforced(plan: Plan, layout: Layout, limits: dict[str, str], filtered: bool)
 def _can_write(uid: int, grant: Grant) -> bool:
     status = os.stat(grant.source)
     return status.st_uid == uid or bool(status.st_mode & stat.S_IWOTH)
+
+
+def cgroups(pid: int, container: str) -> Group:
+    """Those of a container that runs on this machine. Only then do a process's cgroups bear its name."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/cgroup").read_text("utf-8").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if container in path:
+                found.append(Hierarchy(1 if controllers else 2, f"/sys/fs/cgroup/{controllers}{path}", ()))
+    return Group("", found, {})
