@@ -16,8 +16,9 @@ import trustme
 
 import sandboxd
 from sandboxd import errors
+from sandboxd.backends.base import Grant
 from sandboxd.backends.container import engine as engine_module
-from sandboxd.backends.container.layout import Witness
+from sandboxd.backends.container.witness import Witness, are_mounted
 from sandboxd.backends.toolchains import toolchains
 from tests.backends.test_tools import CASES
 from tests.conftest import open_folder
@@ -186,6 +187,28 @@ def test_a_link_where_a_mount_point_belongs_is_not_followed(docker_engine, serve
         daemon.start().client().session().shell("true")
 
 
+def test_a_busy_workspace_keeps_no_sibling_from_starting(engine, serve, scratch):
+    (scratch / "sub folder").mkdir()
+    (scratch / "sub folder/kept").touch()
+    more = '[filesystem]\nprotect = ["sub folder/kept"]\n'
+    session = serve(engine, engine.busybox, "--workspace", scratch, more=more).client(patience=0).session()
+    session.spawn("while sleep 0.005; do touch a sub*/ sub*/kept; rm a; done")
+    assert session.narrow({"env": {"set": {"A": "1"}}}).shell("echo $A").stdout == "1\n"
+
+
+def test_a_mount_that_followed_a_link_is_noticed(engine, scratch):
+    (scratch / "real").mkdir()
+    (scratch / "link").symlink_to("real")
+    container = engine.docker(
+        "run", "-d", "--network=none", f"-v{scratch}/link:/in", engine.busybox, "sleep", "60"
+    )
+    pid = int(engine.docker("inspect", "--format={{.State.Pid}}", container.strip()))
+    assert are_mounted([Grant(f"{scratch}/real", "/in")], pid)
+    assert not are_mounted([Grant(f"{scratch}/link", "/in")], pid)
+    assert not are_mounted([Grant(f"{scratch}/real", "/elsewhere")], pid)
+    engine.docker("kill", container.strip())
+
+
 def test_a_path_that_was_swapped_and_swapped_back_is_noticed(scratch):
     (scratch / "a/b").mkdir(parents=True)
     time.sleep(0.02)  # the clock of file times ticks coarsely
@@ -250,7 +273,7 @@ def test_what_root_makes_in_a_host_folder_becomes_its_owners(engine, serve, scra
     session = daemon.client().session()
     assert session.shell("mkdir d && cp /bin/true d/a && chmod 6755 d/a && id -u").stdout == "0\n"
     eventually(lambda: owners(scratch / "d") == {(4321, 4322, 0)})
-    session.shell("touch d/b d/c && chown 7:7 d/c")
+    session.shell("touch d/b anothers")
     label = f"sandboxd.session={session.info()['id']}"
     daemon.stop(how)
     eventually(lambda: not engine.containers(label))

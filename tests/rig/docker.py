@@ -143,7 +143,7 @@ def running_podman():
             '[containers]\ndefault_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]\n'
         )
         return [
-            *("env", f"CONTAINERS_CONF={folder}/conf"),
+            *("env", f"CONTAINERS_CONF={folder}/conf", f"PYTHONPATH={_CHECKOUT}"),
             *(sys.executable, "-m", "tests.rig.own_cgroups", folder.name, "podman", f"--root={folder}/data"),
             *(f"--runroot={folder}/run", f"--tmpdir={folder}/tmp", "--cgroup-manager=cgroupfs"),
             *("--events-backend=file", "system", "service", "--time=0", engine.host),
@@ -175,7 +175,7 @@ def _running(command, hide):
     ]
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [*apart, *command(engine)], cwd=_CHECKOUT, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            [*apart, *command(engine)], cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
     engine.pid = process.pid
 

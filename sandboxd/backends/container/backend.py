@@ -16,6 +16,7 @@ from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan
 from sandboxd.backends.container import programs, settings
 from sandboxd.backends.container.layout import Layout, choose_owner
 from sandboxd.backends.container.streams import Silent, Streams
+from sandboxd.backends.container.witness import are_mounted
 from sandboxd.backends.helpers import START_SECONDS
 from sandboxd.backends.linux.cgroups import Group
 from sandboxd.errors import Busy, Unenforceable
@@ -79,7 +80,9 @@ class ContainerBackend(Backend):
                 layout = await self.call(_lay_out, engine, plan, image, plan.session in self.guests)
                 witness = await self.call(layout.witness)
                 cell = await self._start_interpreter(engine, plan, image, layout)
-                if not (suspect := await self.call(witness.suspect)):
+                suspect = await self.call(witness.suspect)
+                is_here = bool(cell.group.hierarchies)
+                if not suspect or (is_here and await self.call(are_mounted, layout.mounts(), cell.pid)):
                     return cell
                 cell.socket.close()
                 await cell.end()
@@ -103,7 +106,7 @@ class ContainerBackend(Backend):
 
     async def _start_interpreter(
         self, engine: "Engine", plan: Plan, image: dict[str, Any], layout: Layout
-    ) -> Cell:
+    ) -> "_Cell":
         """Probe by doing: the host's interpreter, else the image's."""
         hosts = await self.call(programs.hosts_own) if self._lends_interpreter else None
         failure = None
@@ -134,7 +137,7 @@ class ContainerBackend(Backend):
         image: dict[str, Any],
         layout: Layout,
         python: programs.Interpreter,
-    ) -> Cell:
+    ) -> "_Cell":
         mounts = layout.mounts(python.mounts)
         config = settings.config(engine, plan, image["Id"], layout.user, mounts, python.command)
         cell = _Cell(self, engine, plan, await self.call(engine.create, config))
@@ -145,7 +148,8 @@ class ContainerBackend(Backend):
                 report = await cell.streams.ask(await self.call(_order, plan, layout, mounts, limits))
             cell.enforced = settings.enforced(plan, layout, limits, report["filtered"])
             cell.view = dataclasses.replace(layout.view, counters=report["counters"])
-            cell.group = settings.cgroups(await self.call(engine.pid, cell.container), cell.container)
+            cell.pid = await self.call(engine.pid, cell.container)
+            cell.group = settings.cgroups(cell.pid, cell.container)
             cell.socket = await cell.streams.as_socket()
         except BaseException as error:
             await cell.end()
@@ -178,13 +182,14 @@ def _lay_out(engine: "Engine", plan: Plan, image: dict[str, Any], in_use: bool) 
 
 def _order(plan: Plan, layout: Layout, mounts: list[Grant], limits: dict[str, str]) -> bytes:
     policy = plan.policy
-    shared = {grant.source: grant.target for grant in layout.shared if grant.writable}
+    shared = [grant.target for grant in layout.shared if grant.writable]
+    ours = [own.target for own in layout.private] + ["/workspace"] * (plan.writable and not plan.on_host)
     order = {
         "sources": programs.sources(),
         "filters": {os.uname().machine: programs.filters(policy.isolation == "os_hardened")},
         "root": policy.container.root,
         "mounts": {mount.target: mount.writable for mount in mounts},
-        "hand_over": [[*shared.values()], [own.target for own in layout.private]],
+        "hand_over": [shared, ours],
         "rlimits": {"RLIMIT_DATA": policy.limits.memory} if limits["memory"] == "rlimit" else {},
         "cores": math.ceil(policy.limits.cpus),
     }
@@ -199,6 +204,7 @@ async def _undo(starting: "asyncio.Task[Cell]") -> None:
 
 
 class _Cell(Cell):
+    pid: int
     group: Group
 
     def __init__(self, backend: ContainerBackend, engine: "Engine", plan: Plan, container: str) -> None:

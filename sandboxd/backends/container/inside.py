@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import json
 import os
-import re
 import resource
 import sys
 from typing import Any
 
 from sandboxd.backends.container import setid
+from sandboxd.backends.container.mounted import mounted
 from sandboxd.backends.container.owners import Owners
 from sandboxd.guest import main as guest
 from sandboxd.paths import within
@@ -65,9 +65,7 @@ def _confine(order: Order) -> Order:
 
 def _check_mounts(writable: dict[str, bool]) -> None:
     """Some engines leave writable what is mounted beneath a read-only folder."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        listed = {_unescaped(words[4]): words[5].startswith(b"rw") for words in map(bytes.split, file)}
-    for point in (point for point, is_writable in listed.items() if is_writable):
+    for point in (point for point, mount in mounted().items() if mount.writable):
         ours = max((target for target in writable if within(point, target)), key=len, default=None)
         if ours and not writable[ours]:
             # It may lie hidden beneath a later mount, where no command can get either.
@@ -76,10 +74,6 @@ def _check_mounts(writable: dict[str, bool]) -> None:
                     raise OSError(
                         f"the engine left {point} writable; grant no folder with a mount beneath it"
                     )
-
-
-def _unescaped(path: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), path))
 
 
 def _take_limits(order: Order) -> None:

@@ -7,10 +7,11 @@ paths that exist and hold no link, and afterwards a `Witness` shows that none wa
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from sandboxd.backends.base import FILES, HOME, Grant, Guard, Plan, View
+from sandboxd.backends.container.witness import Witness
 from sandboxd.errors import Unenforceable
 from sandboxd.paths import within
 
@@ -85,7 +86,7 @@ class Layout:
     def mounts(self, more: Iterable[Grant] = ()) -> list[Grant]:
         return sorted([*self._mounts.values(), *more], key=lambda mount: mount.target.split("/"))
 
-    def witness(self) -> "Witness":
+    def witness(self) -> Witness:
         points = (self._on_host(os.path.dirname(target), os.path.basename(target)) for target in self._mounts)
         own = [path for path in points if path and within(path, *(mount.source for mount in self.private))]
         return Witness([*(mount.source for mount in self._mounts.values()), *own])
@@ -159,32 +160,3 @@ class Layout:
                         os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o444, dir_fd=here))
             except OSError as error:
                 raise Unenforceable(f"cannot make the mount point {top}/{path}: {error.strerror}") from None
-
-
-class Witness:
-    """Tells whether paths led to the same files all along, even if one was swapped and swapped back.
-
-    A rename changes the ctime both of the file and of its folder. So does a folder's gaining an entry just as
-    its parent does, so a busy tree can raise a false alarm.
-    """
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        steps = {str(step) for path in paths for step in (path, *Path(path).parents)}
-        self._seen = dict(_look(steps))
-        for path in steps:
-            if path not in self._seen or stat.S_ISLNK(self._seen[path].st_mode):
-                raise Unenforceable(f"{path} cannot be mounted: it has gone, or has become a link")
-
-    def suspect(self) -> str | None:
-        now = dict(_look(self._seen))
-        for path, seen in self._seen.items():
-            if path not in now or not os.path.samestat(seen, now[path]):
-                return path
-        changed = {path for path, seen in self._seen.items() if now[path].st_ctime_ns != seen.st_ctime_ns}
-        return next((path for path in changed - {"/"} if os.path.dirname(path) in changed), None)
-
-
-def _look(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
-    for path in sorted(paths):
-        with contextlib.suppress(OSError):
-            yield path, os.lstat(path)

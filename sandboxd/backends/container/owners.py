@@ -19,36 +19,43 @@ _TICK = 0.05
 
 
 class Owners:
-    def __init__(self, shared: list[str], private: list[str]) -> None:
-        self._owners = {folder: os.stat(folder) for folder in shared + private}
-        self._since = time.time() - _TICK
-        if theirs := [folder for folder in shared if self._owners[folder].st_uid != 0]:
-            threading.Thread(target=self._keep_up, args=(theirs,), daemon=True).start()
+    """Others use the `shared` folders while the guest lives. `ours` are those that sandboxd made."""
+
+    def __init__(self, shared: list[str], ours: list[str]) -> None:
+        self._ours, self._since = ours, time.time() - _TICK
+        self._owners = {folder: os.stat(folder) for folder in shared + ours}
+        self._shared = [folder for folder in shared if self._owners[folder].st_uid != 0]
+        if self._shared:
+            threading.Thread(target=self._keep_up, daemon=True).start()
 
     def finish(self) -> None:
-        """Also what other users made: a daemon that is not root could not remove it."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             while os.wait():
                 pass
-        for folder, owner in self._owners.items():
-            self._hand_over(folder, owner.st_uid.__ne__)
+        self._pass()
+        for folder in self._ours:  # whoever made it: a daemon that is not root could not remove it
+            self._hand_over(folder, lambda status: True)
 
-    def _keep_up(self, folders: list[str]) -> None:
+    def _keep_up(self) -> None:
         while True:
             started = time.monotonic()
-            for folder in folders:
-                self._hand_over(folder, lambda uid: uid == 0)
+            self._pass()
             time.sleep(max(1, (time.monotonic() - started) * _REST))
 
-    def _hand_over(self, top: str, chosen: Callable[[int], bool]) -> None:
+    def _pass(self) -> None:
+        for folder in self._shared:
+            self._hand_over(folder, lambda status: status.st_uid == 0 and status.st_ctime >= self._since)
+
+    def _hand_over(self, top: str, chosen: Callable[[os.stat_result], bool]) -> None:
         """A command may swap a folder for a link meanwhile, but it could change any owner by itself too."""
         owner, pending = self._owners[top], [top]
         while pending:
             with contextlib.suppress(OSError):  # it has gone, or is guarded
                 status = os.lstat(path := pending.pop())
                 if stat.S_ISDIR(status.st_mode):
-                    pending += (f"{path}/{name}" for name in os.listdir(path))
-                if chosen(status.st_uid) and status.st_ctime >= self._since:
+                    paths = (f"{path}/{name}" for name in os.listdir(path))
+                    pending += (path for path in paths if path not in self._owners)
+                if status.st_uid != owner.st_uid and chosen(status):
                     os.lchown(path, owner.st_uid, owner.st_gid)

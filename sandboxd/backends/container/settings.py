@@ -106,6 +106,7 @@ def enforced(plan: Plan, layout: Layout, limits: dict[str, str], filtered: bool)
         "the engine cannot limit the number of processes": limits["processes"] == "none",
         "what root makes in a host's folder is root's until it is handed over, moments later": root
         and uid != 0,
+        "root can give a file in a writable grant or a host's folder to any user": root,
         f"commands run as uid {uid}, which does not own {', '.join(shut)}": shut,
     }
     return {
