@@ -55,6 +55,7 @@ class Original:
         self._tripwire = Tripwire() if len(self._entries) > _FEW else None
         self._keep()
         self._intact = False
+        self.changed()  # for what changed before it was watched
 
     def changed(self) -> bool:
         if any(map(os.path.islink, self._above)):

@@ -392,3 +392,20 @@ def test_the_state_is_cut_out_of_a_readable_grant(flavour, start, scratch, uncon
     probe = f"cd {scratch}/data; cat open state/keys; ls state"
     assert session.shell(probe).stdout == "open\n"
     assert "sessions" in unconfined(probe).stdout
+
+
+@pytest.mark.backends("landlock-user-abi2")
+def test_supervision_works_where_proc_hides_processes(start):
+    need(os.geteuid() == 0, "needs root")
+    hide = 'mount -t proc -o hidepid=2 none /proc && exec "$@"'
+    session, marker = (
+        start(prefix=["unshare", "--mount", "sh", "-c", hide, "-"]).client().create(),
+        unique_sleep(),
+    )
+    assert session.shell(python(WORKS["tuning and stopping children"])).exit_code == 0
+    assert session.shell(f"setsid sleep {marker} & wait", timeout=0.3).timed_out
+    eventually(lambda: not processes_named(marker))
+    session.spawn(["sleep", marker], pty=(24, 80))
+    eventually(lambda: processes_named(marker))
+    session.destroy()
+    assert not processes_named(marker)

@@ -13,7 +13,7 @@ from typing import Any
 
 from sandboxd.backends import forkserver
 from sandboxd.backends.forkserver import Job
-from sandboxd.backends.landlock import filters, loopback, processes, supervisor
+from sandboxd.backends.landlock import filters, loopback, supervisor
 from sandboxd.backends.linux import closed, landlock, privileges, seccomp
 from sandboxd.backends.linux.syscalls import open_exact
 from sandboxd.guest import main as guest
@@ -155,10 +155,9 @@ def _prove_supervision(folder: str) -> None:
 
 
 def _sweep(daemon: socket.socket, _: list[int]) -> None:
-    """Kill what a killed supervisor left to the fork server. Supervisors alone stay in this session."""
     forkserver.receive_order(daemon)
     quiet = 0
     while quiet < 2:
-        quiet = 0 if processes.kill_children(os.getppid(), spared_session=os.getsid(0)) else quiet + 1
+        quiet = 0 if supervisor.kill_strays(os.getppid()) else quiet + 1
         time.sleep(0.002)
     forkserver.report(daemon, {})

@@ -1,4 +1,4 @@
-"""Signals, limits and priorities: only for the supervisor's descendants, which are the sandbox."""
+"""Signals, limits and priorities: only for the guest's descendants, which are the sandbox."""
 
 import contextlib
 import ctypes
@@ -9,12 +9,13 @@ import signal
 from functools import partial
 from typing import NamedTuple
 
-from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice, failure
+from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice, fact, failure
 from sandboxd.backends.linux.syscalls import syscall
 from sandboxd.guest import trees
 
 _SIGINFO_SIZE, _MAX_BUFFER = 128, 4096
-_FATAL, _EXIT_MS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM), 10
+_FATAL = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_HANDLED_MS, _EXIT_MS, _WALKS = 10, 250, 3
 
 
 class Tuning(NamedTuple):
@@ -43,7 +44,7 @@ class Family:
     call could come when the number has passed to a process of the host's."""
 
     def __init__(self, guest: int) -> None:
-        self._guest, self._head = guest, os.getpid()
+        self._guest = guest
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -58,33 +59,41 @@ class Family:
     def _check(self, pid: int, spare_guest: bool = True) -> None:
         if spare_guest and pid == self._guest:
             raise failure(errno.EPERM)
-        ancestor = pid
-        while (above := trees.parent_of(ancestor)) != self._head:
-            if above == 0 or (above is None and ancestor == pid):
-                raise failure(errno.ESRCH if above is None else errno.EPERM)
-            # One that has just exited has left its children to the guest, so the walk starts again.
-            ancestor = above or pid
+        for _ in range(_WALKS):  # an ancestor that exits meanwhile leaves its children to the guest
+            ancestor: int | None = pid
+            while ancestor and ancestor != self._guest:
+                ancestor = trees.parent_of(ancestor)
+            if ancestor:
+                return
+        os.kill(pid, 0)  # "no such process", if that is why
+        raise failure(errno.EPERM)
+
+    def _is_caller(self, notice: Notice, pid: int) -> bool:
+        # The guest has one thread, and with hidepid not even its parent can look it up.
+        return pid == notice.thread or (notice.thread != self._guest and pid == notice.process)
 
     def _send(self, notice: Notice, pid: int, number: int, info: bytes | None = None) -> int:
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, pidfd := os.pidfd_open(pid))
             self._check(pid, spare_guest=number != 0)
+            is_child = notice.thread != self._guest and self._is_caller(notice, trees.parent_of(pid) or 0)
+            patience = _time_to_die(pid, number) if is_child else 0
             syscall("pidfd_send_signal", pidfd, number, info, 0)
-            if number in _FATAL and trees.parent_of(pid) == notice.process != self._guest:
+            if patience:
                 # Else SIGCHLD is apt to interrupt the caller's next kill, which no program expects.
                 exited = select.poll()
                 exited.register(pidfd, select.POLLIN)
-                exited.poll(_EXIT_MS)
+                exited.poll(patience)
         return 0
 
     def _kill(self, notice: Notice) -> int | None:
         pid, number = notice.integer(0), notice.integer(1)
-        if pid in (0, notice.thread) or pid == notice.process:
+        if pid == 0 or self._is_caller(notice, pid):
             return PROCEED
         if pid > 0:
             return self._send(notice, pid, number)
         if pid == -1:
-            for other in trees.descendants(self._head) - {self._guest, notice.process}:
+            for other in trees.descendants(self._guest) - {notice.process}:
                 with contextlib.suppress(ProcessLookupError):
                     self._send(notice, other, number)
             return 0
@@ -99,12 +108,12 @@ class Family:
                 return os.getpgid(pid) == group
             return False
 
-        if member := group if belongs(group) else next(filter(belongs, trees.descendants(self._head)), 0):
+        if member := group if belongs(group) else next(filter(belongs, trees.descendants(self._guest)), 0):
             return member
         raise failure(errno.ESRCH)
 
     def _queue_signal(self, notice: Notice) -> int | None:
-        if (pid := notice.integer(0)) == notice.process:
+        if self._is_caller(notice, pid := notice.integer(0)):
             return PROCEED
         info = notice.read(2, _SIGINFO_SIZE)
         return self._send(notice, pid, notice.integer(1), notice.integer(1).to_bytes(4, "little") + info[4:])
@@ -119,7 +128,7 @@ class Family:
 
     def _signal_thread(self, call: str, notice: Notice) -> int | None:
         # libc's own signals between threads count only if the process itself sent them.
-        if (target := notice.integer(0)) == notice.thread or target == notice.process:
+        if self._is_caller(notice, target := notice.integer(0)):
             return PROCEED
         self._check(target)
         info = notice.read(3, _SIGINFO_SIZE) if call == "rt_tgsigqueueinfo" else None
@@ -152,13 +161,10 @@ class Family:
         return 0
 
 
-def kill_children(parent: int, spared_session: int | None = None) -> bool:
-    """Kill a subreaper's children, whose own then take their place. Returns whether there was any."""
-    found = False
-    for pid in trees.children(parent):
-        with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, pidfd := os.pidfd_open(pid))
-            if trees.parent_of(pid) == parent and os.getsid(pid) != spared_session:
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-                found = True
-    return found
+def _time_to_die(pid: int, number: int) -> int:
+    """How many milliseconds it is worth waiting for a signal to end a process."""
+    with contextlib.suppress(OSError, ValueError):
+        if number in _FATAL:
+            masks = (int(fact(f"/proc/{pid}/status", name), 16) for name in ("SigCgt", "SigIgn"))
+            return _HANDLED_MS if any(mask >> number - 1 & 1 for mask in masks) else _EXIT_MS
+    return 0

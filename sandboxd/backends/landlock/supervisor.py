@@ -18,9 +18,10 @@ from sandboxd.backends.landlock import metadata, shared_memory, terminals
 from sandboxd.backends.landlock.local import Local
 from sandboxd.backends.landlock.loopback import Loopback
 from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice
-from sandboxd.backends.landlock.processes import Family, kill_children
+from sandboxd.backends.landlock.processes import Family
 from sandboxd.backends.landlock.sockets import Sockets
 from sandboxd.backends.linux.syscalls import number_of
+from sandboxd.guest import trees
 
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 
@@ -31,7 +32,7 @@ def handlers_for(guest: int, loopback: Loopback, roots: list[int]) -> dict[str, 
         **metadata.handlers(writable),
         **Family(guest).handlers(),
         **Sockets(loopback, Local(writable)).handlers(),
-        **_devices(),
+        **_devices(guest),
     }
 
 
@@ -49,10 +50,25 @@ def supervise(guest: int, lifeline: int, handover: socket.socket, handlers: dict
 def end_all() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
-            # Waiting only after a kill, since a list of children can miss one that is just being adopted.
-            os.waitpid(-1, 0 if kill_children(os.getpid()) else os.WNOHANG)
+            for child in (children := trees.children(os.getpid())):
+                os.kill(child, signal.SIGKILL)  # its own children then take its place
+            # Waiting only after a kill, since the list can miss one that is just being adopted.
+            os.waitpid(-1, 0 if children else os.WNOHANG)
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+
+
+def kill_strays(server: int) -> bool:
+    """Kill what a killed supervisor left to the fork server. Returns whether there was any."""
+    found = False
+    for pid in trees.children(server):
+        with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, pidfd := os.pidfd_open(pid))
+            # A guest leaves the fork server's session, and nothing can return to one.
+            if os.getsid(pid) != os.getsid(server) and pid in trees.children(server):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                found = True
+    return found
 
 
 def _answer(listener: int, by_name: dict[str, Handler], guest: int) -> None:
@@ -78,7 +94,7 @@ def _outcome(handler: Handler, notice: Notice) -> tuple[int | None, int]:
         return 0, errno.EINVAL
 
 
-def _devices() -> dict[str, Handler]:
+def _devices(guest: int) -> dict[str, Handler]:
     """Calls that may name a terminal or shared memory. Any other path is for Landlock to judge."""
     memory = shared_memory.SharedMemory()
 
@@ -93,7 +109,7 @@ def _devices() -> dict[str, Handler]:
         if name := name_in(shared_memory.FOLDER, path):
             return memory.open(notice, name, flags)
         if (name := name_in(terminals.FOLDER, path)).isdigit():
-            return terminals.open_by_name(notice, name, flags)
+            return terminals.open_by_name(notice, name, flags, guest)
         return PROCEED
 
     def link(old: int, new: int, notice: Notice) -> int | None:

@@ -20,9 +20,9 @@ def open_peer(notice: Notice) -> int:
     return _open(notice, master, index, notice.integer(2))
 
 
-def open_by_name(notice: Notice, name: bytes, flags: int) -> int:
+def open_by_name(notice: Notice, name: bytes, flags: int, guest: int) -> int:
     index = os.fsdecode(name)
-    for pid in itertools.chain([notice.thread], trees.descendants(os.getpid())):
+    for pid in itertools.chain([notice.thread], trees.descendants(guest)):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             for entry in list(os.scandir(f"/proc/{pid}/fdinfo")):
                 if index and _index(entry.path) == index:
