@@ -74,7 +74,7 @@ class Family:
 
     def _send(self, notice: Notice, pid: int, number: int, info: bytes | None = None) -> int:
         with contextlib.ExitStack() as stack:
-            stack.callback(os.close, pidfd := os.pidfd_open(pid))
+            stack.callback(os.close, pidfd := syscall("pidfd_open", pid, 0))
             self._check(pid, spare_guest=number != 0)
             is_child = notice.thread != self._guest and self._is_caller(notice, trees.parent_of(pid) or 0)
             patience = _time_to_die(pid, number) if is_child else 0

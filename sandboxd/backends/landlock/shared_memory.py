@@ -4,6 +4,7 @@ import errno
 import os
 
 from sandboxd.backends.landlock.notices import Notice, failure, path_of
+from sandboxd.backends.linux.syscalls import MFD_CLOEXEC, syscall
 
 FOLDER = b"/dev/shm/"
 MAX_NAMES = 512
@@ -16,7 +17,7 @@ class SharedMemory:
     def open(self, notice: Notice, name: bytes, flags: int) -> int:
         if flags & os.O_CREAT and (flags & os.O_EXCL or name not in self._files):
             self._check_free(name)
-            self._files[name] = os.memfd_create("shm")
+            self._files[name] = syscall("memfd_create", "shm", MFD_CLOEXEC)
         file = os.open(path_of(self._find(name)), flags & (os.O_ACCMODE | os.O_TRUNC))
         return notice.give(notice.hold(file), flags)
 

@@ -100,7 +100,9 @@ class Sockets:
     def _hold(self, notice: Notice) -> tuple[socket.socket, bool]:
         """The caller's socket and True, or a new one like it."""
         try:
-            fd = syscall("pidfd_getfd", notice.hold(os.pidfd_open(notice.process)), notice.integer(0), 0)
+            fd = syscall(
+                "pidfd_getfd", notice.hold(syscall("pidfd_open", notice.process, 0)), notice.integer(0), 0
+            )
         except OSError:
             return self._imitate(notice), False
         return notice.enter_context(socket.socket(fileno=os.dup(notice.hold(fd)))), True

@@ -20,7 +20,7 @@ from sandboxd.backends.landlock.loopback import Loopback
 from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice
 from sandboxd.backends.landlock.processes import Family
 from sandboxd.backends.landlock.sockets import Sockets
-from sandboxd.backends.linux.syscalls import number_of
+from sandboxd.backends.linux.syscalls import number_of, syscall
 from sandboxd.guest import trees
 
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
@@ -39,7 +39,7 @@ def handlers_for(guest: int, loopback: Loopback, roots: list[int]) -> dict[str, 
 def supervise(guest: int, lifeline: int, handover: socket.socket, handlers: dict[str, Handler]) -> None:
     """Return when the guest has died, or the daemon has let go of the lifeline."""
     ends = select.poll()
-    for fd in (lifeline, os.pidfd_open(guest)):
+    for fd in (lifeline, syscall("pidfd_open", guest, 0)):
         ends.register(fd, select.POLLIN)
     if listener := socket.recv_fds(handover, 1, 1)[1]:  # else the guest has failed, and says why
         # On a thread, so that nothing that a command asks for can delay the end.
@@ -63,10 +63,10 @@ def kill_strays(server: int) -> bool:
     found = False
     for pid in trees.children(server):
         with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, pidfd := os.pidfd_open(pid))
+            stack.callback(os.close, pidfd := syscall("pidfd_open", pid, 0))
             # A guest leaves the fork server's session, and nothing can return to one.
             if os.getsid(pid) != os.getsid(server) and pid in trees.children(server):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                syscall("pidfd_send_signal", pidfd, signal.SIGKILL, None, 0)
                 found = True
     return found
 

@@ -18,7 +18,7 @@ import pyseccomp
 from pyseccomp import ALLOW, EQ, ERRNO, GT, MASKED_EQ, Arg
 
 from sandboxd.backends.linux import namespaces
-from sandboxd.backends.linux.syscalls import number_of, syscall
+from sandboxd.backends.linux.syscalls import MFD_CLOEXEC, number_of, syscall
 from sandboxd.data import system_table
 
 GROUPS = {name: calls.split() for name, calls in system_table("syscalls")["allow"].items()}
@@ -83,7 +83,7 @@ def compile_filter(default: int, rules: Iterable[Rule]) -> bytes:
     for action, call, conditions in rules:
         if (number := number_of(call)) >= 0:
             program.add_rule(action, number, *conditions)
-    with open(os.memfd_create("bpf"), "w+b", buffering=0) as file:
+    with open(syscall("memfd_create", "bpf", MFD_CLOEXEC), "w+b", buffering=0) as file:
         program.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -1,4 +1,4 @@
-"""System calls that Python lacks, under the kernel's names. Each failure names the call."""
+"""System calls that Python, or a build of it for an old libc, lacks. Each failure names the call."""
 
 import ctypes
 import os
@@ -10,6 +10,7 @@ import pyseccomp
 AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
 AT_RECURSIVE = 0x8000
+MFD_CLOEXEC = 1
 _RESOLVE_NO_SYMLINKS = 0x04
 
 # PyDLL keeps the interpreter's lock across a call, which a raw clone needs.
