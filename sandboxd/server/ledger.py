@@ -1,15 +1,18 @@
 """The ledger of tokens issued and revoked, shared by the daemon and `sandboxd token`. It holds no token."""
 
 import contextlib
+import logging
 import os
+import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sandboxd.errors import Busy, NotFound, Unavailable
 
 MAX_TOKENS_PER_SUBJECT = 100_000
+TOKEN_ID = re.compile(r"(t|fixed)-[0-9a-f]{16}(\.[0-9a-f]{12}){0,15}")
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS tokens (
     id TEXT PRIMARY KEY, subject TEXT NOT NULL, admin INTEGER NOT NULL, session TEXT, expires REAL,
@@ -17,9 +20,13 @@ CREATE TABLE IF NOT EXISTS tokens (
 );
 CREATE INDEX IF NOT EXISTS by_subject ON tokens (subject);
 CREATE INDEX IF NOT EXISTS by_expiry ON tokens (expires);
+CREATE INDEX IF NOT EXISTS by_revocation ON tokens (id) WHERE revoked;
 -- What the command line has done that the daemon has not yet acted on.
 CREATE TABLE IF NOT EXISTS news (action TEXT NOT NULL, id TEXT NOT NULL);
+-- Has a row if the daemon is one of a fleet, whose other replicas issue tokens too.
+CREATE TABLE IF NOT EXISTS fleet (name TEXT NOT NULL);
 """
+log = logging.getLogger("sandboxd")
 
 
 class Entry(NamedTuple):
@@ -30,6 +37,15 @@ class Entry(NamedTuple):
     expires: float | None
     policy: str
     revoked: bool = False
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+
+def foreign(token_id: str, expires: float | None = None) -> Entry:
+    """Stands for a token that another replica issued."""
+    return Entry(token_id, "", False, None, expires, "{}")
 
 
 class Ledger:
@@ -54,17 +70,32 @@ class Ledger:
                 )
             db.execute("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", entry)
 
-    def get(self, token_id: str) -> Entry:
+    def find(self, token_id: str) -> Entry | None:
         with self._open() as db:
             row = db.execute("SELECT * FROM tokens WHERE id = ?", (token_id,)).fetchone()
-        if row is None:
-            raise unknown(token_id)
-        return Entry(*row)
+        return Entry(*row) if row else None
 
     def revoke(self, token_id: str) -> None:
+        if (entry := self.find(token_id)) is None:
+            with self._open() as db:
+                if not (TOKEN_ID.fullmatch(token_id) and db.execute("SELECT * FROM fleet").fetchone()):
+                    raise unknown(token_id)
+            log.warning(
+                "this replica did not issue %s, so check the id; the whole fleet will refuse it", token_id
+            )
+        self.mark_revoked([entry or foreign(token_id)])
+
+    def mark_revoked(self, entries: Iterable[Entry]) -> None:
         with self._open() as db:
-            if not db.execute("UPDATE tokens SET revoked = 1 WHERE id = ?", (token_id,)).rowcount:
-                raise unknown(token_id)
+            db.executemany(
+                "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET revoked = 1",
+                (entry._replace(revoked=True) for entry in entries),
+            )
+
+    def set_fleet(self, name: str) -> None:
+        with self._open() as db:
+            db.execute("DELETE FROM fleet")
+            db.execute("INSERT INTO fleet SELECT ?1 WHERE ?1 != ''", (name,))
 
     def entries(self) -> list[Entry]:
         with self._open() as db:
@@ -76,6 +107,11 @@ class Ledger:
     def revoked(self) -> set[str]:
         with self._open() as db:
             return {token_id for (token_id,) in db.execute("SELECT id FROM tokens WHERE revoked")}
+
+    def revoked_entries(self) -> list[Entry]:
+        with self._open() as db:
+            entries = [Entry(*row) for row in db.execute("SELECT * FROM tokens WHERE revoked")]
+        return [entry for entry in entries if not entry.has_expired]
 
     def announce(self, action: str, token_id: str) -> None:
         """Tell the daemon now, by its FIFO, or else at its next start."""

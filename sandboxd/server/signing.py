@@ -10,6 +10,7 @@ import os
 import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 import jwt
 
@@ -68,23 +69,13 @@ class Keys:
             "session": caller.session,
             "admin": caller.admin,
         }
-        key_id, key = next(iter(self._by_id.items()))
-        token = jwt.encode(claims, key, ALGORITHM, headers={"kid": key_id})
+        token = self._encode(claims)
         if len(token) > MAX_LENGTH:
             raise TooLarge(f"the policy makes a token of over {MAX_LENGTH} characters; put it on the session")
         return token
 
     def verify(self, token: str) -> Caller:
-        try:
-            key = self._by_id[jwt.get_unverified_header(token)["kid"]]
-            # PyJWT would round the expiry down to a whole second, so `check_expiry` judges it.
-            claims = jwt.decode(
-                token, key, [ALGORITHM], {"require": ["exp", "sub", "jti"], "verify_exp": False}
-            )
-        except (jwt.PyJWTError, KeyError, ValueError, RecursionError):
-            raise Unauthorized(
-                "the token is not valid; check SANDBOX_TOKEN, or ask the operator for one"
-            ) from None
+        claims = self._decode(token, ["exp", "sub", "jti"])
         policy = Policy.parse(claims["policy"])
         return Caller(
             claims["sub"],
@@ -94,6 +85,27 @@ class Keys:
             claims["admin"],
             claims["exp"],
         )
+
+    def sign_note(self, note: dict[str, Any]) -> str:
+        """A message from one replica to another. It is no token, and no token is a note."""
+        return self._encode({"note": note})
+
+    def open_note(self, text: str) -> Any:
+        return self._decode(text, ["note"])["note"]
+
+    def _encode(self, claims: dict[str, Any]) -> str:
+        key_id, key = next(iter(self._by_id.items()))
+        return jwt.encode(claims, key, ALGORITHM, headers={"kid": key_id})
+
+    def _decode(self, text: str, required: list[str]) -> dict[str, Any]:
+        try:
+            key = self._by_id[jwt.get_unverified_header(text)["kid"]]
+            # PyJWT would round the expiry down to a whole second, so `check_expiry` judges it.
+            return jwt.decode(text, key, [ALGORITHM], {"require": required, "verify_exp": False})
+        except (jwt.PyJWTError, KeyError, ValueError, RecursionError):
+            raise Unauthorized(
+                "the token is not valid; check SANDBOX_TOKEN, or ask the operator for one"
+            ) from None
 
 
 def check_expiry(caller: Caller) -> None:

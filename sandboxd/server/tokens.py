@@ -10,9 +10,11 @@ import math
 import os
 import secrets
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
-from sandboxd.errors import BadRequest, ExceedsCeiling, SandboxError, Unauthorized
+from sandboxd.errors import BadRequest, ExceedsCeiling, SandboxError, Unauthorized, Unavailable
 from sandboxd.oversight.acts import Act
 from sandboxd.policy import Policy, intersect, narrow
 from sandboxd.policy.caller import Caller
@@ -29,6 +31,14 @@ _FIXED = "fixed-"
 log = logging.getLogger("sandboxd")
 
 
+class Peers(Protocol):
+    """The other replicas of a fleet, which honour the same tokens."""
+
+    async def find(self, token_id: str) -> ledger.Entry | None: ...
+
+    async def spread(self, entry: ledger.Entry) -> None: ...
+
+
 class Tokens:
     """`fixed` is the operator's own token. Without one, the state folder keeps one that was made for it."""
 
@@ -36,6 +46,8 @@ class Tokens:
         self._node = node
         self.ledger = ledger.Ledger(node.store.folder)
         self.keys = signing.Keys(node.store.folder, key_file)
+        self.peers: Peers | None = None
+        self.ledger.set_fleet(node.settings.name)
         node.revoked |= self.ledger.revoked()
         self.file = None if fixed else f"{node.store.folder}/token"
         self.fixed = fixed or self._kept_token()
@@ -85,17 +97,27 @@ class Tokens:
     async def revoke(self, caller: Caller, token_id: str) -> None:
         if not caller.admin and caller.token_id not in signing.lineage_of(token_id):
             raise ledger.unknown(token_id)
-        entry = await asyncio.to_thread(self.ledger.get, token_id)
+        entry = await self._entry(caller, token_id)
         outcome = None
         try:
             # Nothing may stand in the way of a revocation: not an overseer, nor a ledger that is full.
             await self._node.revoke({token_id})
-            await asyncio.to_thread(self.ledger.revoke, token_id)
+            try:
+                await asyncio.to_thread(self.ledger.mark_revoked, [entry])
+            finally:
+                if self.peers:
+                    await self.peers.spread(entry)
         except SandboxError as error:
             outcome = error
             raise
         finally:
             self._record(self._act("token.revoke", caller, entry), outcome)
+
+    async def adopt(self, entries: Iterable[ledger.Entry]) -> None:
+        """Revoke what another replica has revoked, and recorded."""
+        if new := [entry for entry in entries if entry.id not in self._node.revoked]:
+            await self._node.revoke({entry.id for entry in new})
+            await asyncio.to_thread(self.ledger.mark_revoked, new)
 
     async def follow_ledger(self) -> None:
         """Act on what `sandboxd token` does while the daemon runs. It rings a FIFO."""
@@ -127,9 +149,27 @@ class Tokens:
     async def _catch_up(self) -> None:
         if revoked := await asyncio.to_thread(self.ledger.revoked) - self._node.revoked:
             await self._node.revoke(revoked)
-        self.reload_keys()
-        for action, entry in await asyncio.to_thread(self.ledger.take_news):
+        news = await asyncio.to_thread(self.ledger.take_news)
+        for action, entry in news:
             self._record(self._act(action, Caller("operator", ("command-line",)), entry), None)
+        if self.peers:  # what fails here is in the ledger, and is tried again from there
+            spreading = (self.peers.spread(entry) for action, entry in news if action == "token.revoke")
+            await asyncio.gather(*spreading, return_exceptions=True)
+        self.reload_keys()
+
+    async def _entry(self, caller: Caller, token_id: str) -> ledger.Entry:
+        entry = await asyncio.to_thread(self.ledger.find, token_id)
+        if entry is None and self.peers and ledger.TOKEN_ID.fullmatch(token_id):
+            if token_id == caller.token_id:
+                return signing.entry_of(caller)
+            try:
+                entry = await self.peers.find(token_id)
+            except Unavailable:  # its issuer may be down, and no child outlives its ancestor
+                is_ancestor = caller.token_id in signing.lineage_of(token_id)
+                entry = ledger.foreign(token_id, caller.expires if is_ancestor else None)
+        if entry is None:
+            raise ledger.unknown(token_id)
+        return entry
 
     def _verify(self, token: str, digest: bytes) -> Caller:
         caller = self.keys.verify(token)

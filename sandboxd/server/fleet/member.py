@@ -1,12 +1,59 @@
 """Makes a daemon one replica of a fleet."""
 
+import asyncio
 import contextlib
+import logging
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
 from sandboxd.errors import BadRequest
 from sandboxd.server.config import Config
+from sandboxd.server.http import NODE, TOKENS
+
+try:
+    from sandboxd.server.fleet.cluster import Cluster
+except ModuleNotFoundError as error:
+    raise BadRequest(f"--fleet-pod needs {error.name}: pip install 'sandboxd[kubernetes]'") from None
+from sandboxd.server.fleet.hop import Hop
+from sandboxd.server.fleet.names import Names
+from sandboxd.server.fleet.replicas import Replicas
+from sandboxd.server.fleet.revocations import ROUTE, Revocations
+from sandboxd.server.fleet.routing import Router
+
+log = logging.getLogger("sandboxd")
 
 
-def join(app: web.Application, config: Config) -> contextlib.AbstractAsyncContextManager[None]:
-    raise BadRequest("--fleet-pod: this build cannot join a fleet")
+@contextlib.asynccontextmanager
+async def join(app: web.Application, config: Config) -> AsyncIterator[None]:
+    """It needs the API server now, since nothing may be served before the revocations are known."""
+    node, tokens = app[NODE], app[TOKENS]
+    if tokens.file or not config.key_file:
+        raise BadRequest("--fleet-pod: all replicas must be given the same --key-file and --token-file")
+    if config.tls_cert:
+        raise BadRequest(
+            "--fleet-pod: replicas speak plain HTTP; end TLS at the Ingress, and drop --tls-cert"
+        )
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((cluster := Cluster()).close)
+        replicas = Replicas(cluster, config.node_name())
+        stack.push_async_callback((hop := Hop(replicas)).close)
+        names, revocations = Names(node, cluster, replicas), Revocations(tokens, cluster, replicas, hop)
+        stack.push_async_callback(names.close)
+        mirrors = [*replicas.mirrors, names.mirror, revocations.mirror]
+        for mirror in mirrors:
+            await mirror.load()
+        if not replicas.is_member:
+            raise BadRequest(f"--fleet-pod: {replicas.me} is no pod of a StatefulSet called {replicas.fleet}")
+        tokens.peers = revocations
+        await revocations.adopt()
+        await revocations.sweep()
+        await names.sweep()
+        node.overseers.append(names)
+        app.router.add_post(ROUTE, revocations.serve)
+        app.middlewares.append(Router(node, replicas, names, hop).middleware())
+        chores = [names.keep_sweeping(), revocations.keep_sweeping(), revocations.keep_adopting()]
+        for chore in [*chores, *(mirror.follow() for mirror in mirrors)]:
+            stack.callback(asyncio.create_task(chore).cancel)
+        log.info("joined the fleet as %s, beside %s", replicas.me, ", ".join(replicas.others()) or "no other")
+        yield

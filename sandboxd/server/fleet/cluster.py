@@ -1,0 +1,153 @@
+"""The Kubernetes API as a replica uses it: single calls, and collections mirrored in memory."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Hashable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import aiohttp
+from kubernetes_asyncio.client.api_client import ApiClient
+from kubernetes_asyncio.client.configuration import Configuration
+from kubernetes_asyncio.config import ConfigException, load_incluster_config
+from pydantic_core import from_json
+
+from sandboxd.errors import BadRequest, Unavailable
+from sandboxd.server.fleet.options import SERVICE_ACCOUNT
+
+Json = dict[str, Any]
+PODS, STATEFUL_SETS, LEASES = (
+    "/api/v1/namespaces/{}/pods",
+    "/apis/apps/v1/namespaces/{}/statefulsets",
+    "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+)
+_CALL_SECONDS, _LIST_SECONDS, _WATCH_SECONDS, _PAUSE_SECONDS = 3, 30, 30, 1
+_PAGE = 500
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
+log = logging.getLogger("sandboxd")
+
+
+class Cluster:
+    """The pod's own namespace, as its service account. Objects stay plain JSON, which is far cheaper."""
+
+    def __init__(self) -> None:
+        configuration = Configuration()
+        try:
+            load_incluster_config(configuration)
+            self._namespace = Path(SERVICE_ACCOUNT, "namespace").read_text().strip()
+        except (ConfigException, OSError) as error:
+            raise BadRequest(f"--fleet-pod works only in a pod with a service account: {error}") from None
+        self._client = ApiClient(configuration)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def get(self, collection: str, name: str) -> Json | None:
+        async with self.request("GET", f"{collection}/{name}", accept=(404,)) as response:
+            return from_json(await response.read()) if response.ok else None
+
+    async def create(self, collection: str, body: Json) -> bool:
+        """False if the name is taken. Of any number of callers, one wins."""
+        async with self.request("POST", collection, body=body, accept=(409,)) as response:
+            await response.read()
+            return response.ok
+
+    async def delete(self, collection: str, metadata: Json) -> None:
+        """That very object: a call that arrives late spares a successor of the same name."""
+        path, body = f"{collection}/{metadata['name']}", {"preconditions": {"uid": metadata["uid"]}}
+        async with self.request("DELETE", path, body=body, accept=(404, 409)) as response:
+            await response.read()
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self,
+        method: str,
+        path: str,
+        query: Json | None = None,
+        body: Json | None = None,
+        accept: tuple[int, ...] = (),
+        seconds: float = _CALL_SECONDS,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with await self._client.call_api(
+                path.format(self._namespace),
+                method,
+                query_params=list((query or {}).items()),
+                body=body,
+                auth_settings=["BearerToken"],
+                _preload_content=False,
+                _request_timeout=seconds,
+            ) as response:
+                if not response.ok and response.status not in accept:
+                    said = (await response.text(errors="replace"))[:400].strip()
+                    raise Unavailable(f"the Kubernetes API answered {response.status}: {said}")
+                yield response
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise Unavailable(f"cannot reach the Kubernetes API ({reason}); try again") from None
+
+
+class Mirror(Generic[_Key, _Value]):
+    """A collection, as last seen. `digest` gives an object's key and what to keep of it, or None."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        collection: str,
+        digest: Callable[[Json], tuple[_Key, _Value] | None],
+        **query: str,
+    ) -> None:
+        self._cluster, self._collection, self._digest, self._query = cluster, collection, digest, query
+        self._version = ""
+        self.items: dict[_Key, _Value] = {}
+        self.changed = asyncio.Event()
+
+    async def load(self) -> None:
+        items: dict[_Key, _Value] = {}
+        query: Json = self._query | {"limit": _PAGE, "continue": ""}
+        while True:
+            async with self._cluster.request(
+                "GET", self._collection, query, seconds=_LIST_SECONDS
+            ) as response:
+                page = from_json(await response.read())
+            items.update(filter(None, map(self._digest, page["items"])))
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        self.items, self._version = items, page["metadata"]["resourceVersion"]
+        self.changed.set()
+
+    async def follow(self) -> None:
+        kind, failing = self._collection.rpartition("/")[2], False
+        while True:
+            try:
+                await (self._watch() if self._version else self.load())
+                failing = False
+            except Unavailable as error:
+                if not failing:
+                    log.warning("going on with the %s as last seen: %s", kind, error)
+                failing = True
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _watch(self) -> None:
+        query = self._query | {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version,
+            "timeoutSeconds": _WATCH_SECONDS,
+        }
+        seconds = _WATCH_SECONDS + _CALL_SECONDS
+        async with self._cluster.request("GET", self._collection, query, seconds=seconds) as response:
+            async for event in (from_json(line) async for line in response.content):
+                if event["type"] == "ERROR":  # the server has forgotten this version
+                    self._version = ""
+                    return
+                self._version = event["object"]["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK" and (pair := self._digest(event["object"])):
+                    if event["type"] == "DELETED":
+                        self.items.pop(pair[0], None)
+                    else:
+                        self.items[pair[0]] = pair[1]
+                    self.changed.set()

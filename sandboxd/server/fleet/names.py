@@ -1,0 +1,129 @@
+"""Which replica has a session's name.
+
+A replica makes a named session only while it holds the name's Lease, and only the holder deletes that
+Lease, once the session is gone. So a name stays with a replica that is down.
+"""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+from sandboxd.errors import Unavailable
+from sandboxd.oversight.acts import Act, Overseer
+from sandboxd.policy.caller import Caller
+from sandboxd.server.fleet.cluster import Cluster, Json
+from sandboxd.server.fleet.leases import Leases, fact_of, holder_of
+from sandboxd.server.fleet.replicas import Replicas
+from sandboxd.sessions.node import Node
+
+_SWEEP_SECONDS = 30
+log = logging.getLogger("sandboxd")
+
+
+class Name(NamedTuple):
+    subject: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.name}"
+
+
+class Names(Overseer):
+    """As the last overseer, it has the last word on every new session, whichever way that came in."""
+
+    def __init__(self, node: Node, cluster: Cluster, replicas: Replicas) -> None:
+        self._node, self._replicas, self._me = node, replicas, replicas.me
+        self._leases = Leases(cluster, replicas.fleet, "name")
+        self.mirror = self._leases.mirror(_digest)
+        self._held: set[Name] = set()
+        self._locks: weakref.WeakValueDictionary[Name, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def admit(self, act: Act) -> None:
+        if act.action == "session.create":
+            self.check_open()
+            if (name := _name_in(act)) and (holder := await self.claim(name)) != self._me:
+                raise Unavailable(f"the replica {holder} has just taken the name {name.name!r}; try again")
+
+    def record(self, act: Act, outcome: Any) -> None:
+        if act.action in ("session.create", "session.destroy") and (name := _name_in(act)):
+            self.release_if_unused(name)
+
+    def check_open(self) -> None:
+        if self._replicas.is_draining or self._node.draining:
+            raise Unavailable(f"the replica {self._me} is draining, and takes no new sessions; try again")
+
+    def last_seen_elsewhere(self, name: Name) -> str | None:
+        holder = self.mirror.items.get(name)
+        return None if holder == self._me else holder
+
+    async def holder(self, name: Name) -> str | None:
+        async with self._lock(name):
+            lease = await self._leases.get(str(name))
+        return holder_of(lease) if lease else None
+
+    async def claim(self, name: Name) -> str:
+        """Take the name if it is free. Returns its holder."""
+        async with self._lock(name):
+            while name not in self._held:
+                if await self._leases.create(str(name), self._me, **name._asdict()):
+                    break
+                if lease := await self._leases.get(str(name)):
+                    if holder_of(lease) != self._me:
+                        return holder_of(lease)
+                    if self._is_used(name):
+                        break
+                    await self._leases.delete(lease)  # a delete that timed out may still reach this one
+            self._held.add(name)
+        return self._me
+
+    def release_if_unused(self, name: Name) -> None:
+        if name in self._held and not self._is_used(name):
+            self._releases.add(task := asyncio.create_task(self._release(name)))
+            task.add_done_callback(self._releases.discard)
+
+    async def sweep(self) -> None:
+        """Mend what a crash, or a loss of the API server or its data, has left."""
+        used = {Name(s.record.subject, s.record.name) for s in self._node.sessions if s.record.name}
+        claimed = {name for name, holder in self.mirror.items.items() if holder == self._me}
+        self._held |= set(filter(self._is_used, used & claimed))
+        for name in claimed - used:
+            await self._release(name)
+        for name in used - claimed:
+            self._held.discard(name)
+            if (holder := await self.claim(name)) != self._me:
+                log.error("%s and %s both have the session %s; destroy one by its id", holder, self._me, name)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            with contextlib.suppress(Unavailable):
+                await self.sweep()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._releases)
+
+    async def _release(self, name: Name) -> None:
+        async with self._lock(name):
+            if not self._is_used(name):
+                self._held.discard(name)
+                with contextlib.suppress(Unavailable):  # a sweep tries again
+                    if (lease := await self._leases.get(str(name))) and holder_of(lease) == self._me:
+                        await self._leases.delete(lease)
+
+    def _is_used(self, name: Name) -> bool:
+        return self._node.sessions.find(Caller(name.subject), name.name) is not None
+
+    def _lock(self, name: Name) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
+
+
+def _name_in(act: Act) -> Name | None:
+    return Name(act.facts["subject"], act.facts["name"]) if act.facts["name"] else None
+
+
+def _digest(lease: Json) -> tuple[Name, str]:
+    return Name(sys.intern(fact_of(lease, "subject")), fact_of(lease, "name")), sys.intern(holder_of(lease))

@@ -1,0 +1,138 @@
+"""Makes a revocation on one replica hold on all.
+
+It is told to each replica that is up, which needs no API server, and kept as a Lease until the token
+expires, for those that are not. Each copies it into its ledger, and puts back a Lease that is missing.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Any
+
+from aiohttp import web
+
+from sandboxd.errors import SandboxError, Unavailable
+from sandboxd.policy.caller import Caller
+from sandboxd.server.fleet.cluster import Cluster, Json
+from sandboxd.server.fleet.hop import Hop
+from sandboxd.server.fleet.leases import Leases, fact_of
+from sandboxd.server.fleet.replicas import Replicas, down
+from sandboxd.server.http import as_error, error_response, json_response, vouch
+from sandboxd.server.ledger import Entry, foreign
+from sandboxd.server.tokens import Tokens
+
+ROUTE = "/fleet/token"
+_ANSWER_SECONDS, _SWEEP_SECONDS, _PAUSE_SECONDS = 2, 30, 1
+_REPLICA = Caller("fleet", ("replica",))
+log = logging.getLogger("sandboxd")
+
+
+class Revocations:
+    def __init__(self, tokens: Tokens, cluster: Cluster, replicas: Replicas, hop: Hop) -> None:
+        self._tokens, self._replicas, self._hop = tokens, replicas, hop
+        self._leases = Leases(cluster, replicas.fleet, "revocation")
+        self.mirror = self._leases.mirror(_digest)
+        self._unkept = asyncio.Event()
+
+    async def find(self, token_id: str) -> Entry | None:
+        """The entry of the replica that issued a token. Raises if that may be one that is down."""
+        answers = await self._tell_all("find", foreign(token_id))
+        if found := [Entry(*answer) for answer in answers.values() if isinstance(answer, list)]:
+            return max(found, key=lambda entry: bool(entry.subject))
+        if missed := _missed(answers):
+            raise down(missed[0])
+        return None
+
+    async def spread(self, entry: Entry) -> None:
+        answers, failure = await asyncio.gather(
+            self._tell_all("revoke", entry), self._keep(entry), return_exceptions=True
+        )
+        if isinstance(answers, BaseException):
+            raise answers
+        if failure and (missed := _missed(answers)):
+            raise Unavailable(
+                f"the token is revoked, but {', '.join(missed)} will learn of it only when the "
+                "Kubernetes API is back"
+            )
+
+    async def serve(self, request: web.Request) -> web.Response:
+        """The other end of `_tell_all`."""
+        try:
+            note = self._tokens.keys.open_note(
+                request.headers.get("Authorization", "").removeprefix("Bearer ")
+            )
+            vouch(request, _REPLICA)
+            if note["verb"] == "find":
+                return json_response(await asyncio.to_thread(self._tokens.ledger.find, note["id"]))
+            await asyncio.shield(self._tokens.adopt([foreign(note["id"], note["expires"])]))
+        except Exception as error:
+            return error_response(as_error(error))
+        return json_response(None)
+
+    async def adopt(self) -> None:
+        self.mirror.changed.clear()
+        await self._tokens.adopt(entry for entry in self.mirror.items.values() if not entry.has_expired)
+
+    async def keep_adopting(self) -> None:
+        while True:
+            await self.mirror.changed.wait()
+            try:
+                await self.adopt()
+            except SandboxError as error:
+                log.error("%s", error)
+
+    async def sweep(self) -> None:
+        for entry in await asyncio.to_thread(self._tokens.ledger.revoked_entries):
+            if entry.id not in self.mirror.items:
+                await self._keep(entry)
+        # Clocks differ, so a Lease outlasts its token a little.
+        spent = time.time() - _SWEEP_SECONDS
+        for entry in list(self.mirror.items.values()):
+            if entry.expires and entry.expires < spent and (lease := await self._leases.get(entry.id)):
+                await self._leases.delete(lease)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._unkept.wait(), _SWEEP_SECONDS)
+            self._unkept.clear()
+            with contextlib.suppress(Unavailable):
+                await self.sweep()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _keep(self, entry: Entry) -> None:
+        try:
+            await self._leases.create(
+                entry.id, self._replicas.me, token=entry.id, expires=str(entry.expires or "")
+            )
+        except Unavailable:
+            self._unkept.set()
+            raise
+
+    async def _tell_all(self, verb: str, entry: Entry) -> dict[str, Any]:
+        """Each other replica's answer, or what went wrong."""
+        note = self._tokens.keys.sign_note({"verb": verb, "id": entry.id, "expires": entry.expires})
+
+        async def tell(replica: str) -> Any:
+            headers = {"Authorization": f"Bearer {note}"}
+            async with (
+                asyncio.timeout(_ANSWER_SECONDS),
+                await self._hop.send(replica, "POST", ROUTE, headers) as answer,
+            ):
+                answer.raise_for_status()
+                return await answer.json()
+
+        others = self._replicas.others()
+        return dict(
+            zip(others, await asyncio.gather(*map(tell, others), return_exceptions=True), strict=True)
+        )
+
+
+def _missed(answers: dict[str, Any]) -> list[str]:
+    return [replica for replica, answer in answers.items() if isinstance(answer, BaseException)]
+
+
+def _digest(lease: Json) -> tuple[str, Entry]:
+    token_id, expires = fact_of(lease, "token"), fact_of(lease, "expires")
+    return token_id, foreign(token_id, float(expires) if expires else None)
