@@ -1,6 +1,8 @@
 """The requests that concern every replica: listings, and an approval that any of them may hold."""
 
 import asyncio
+from functools import reduce
+from typing import Any
 
 from aiohttp import web
 from pydantic_core import from_json
@@ -26,7 +28,9 @@ class Gatherer:
             raise Unavailable(f"{down(missing[0])}, or list the rest with GET /sessions?partial=true")
         return _joined(answers, missing)
 
-    async def approvals(self, request: web.Request, caller: Caller, handler: Handler) -> web.StreamResponse:
+    async def all_that_are_up(
+        self, request: web.Request, caller: Caller, handler: Handler
+    ) -> web.StreamResponse:
         """Held calls end with their replica, so one that is down must not hide the others'."""
         return _joined(*await self._ask_all(request))
 
@@ -56,10 +60,17 @@ class Gatherer:
 
 
 def _joined(answers: list[web.Response], missing: list[str]) -> web.Response:
-    items = []
+    if not answers:
+        raise down(missing[0])
+    parts = []
     for answer in answers:
         if answer.status != 200:
             return answer
         assert isinstance(answer.body, bytes)
-        items += from_json(answer.body)
-    return json_response(items, headers={MISSING: ", ".join(missing)} if missing else None)
+        parts.append(from_json(answer.body))
+    return json_response(reduce(_add, parts), headers={MISSING: ", ".join(missing)} if missing else None)
+
+
+def _add(one: Any, other: Any) -> Any:
+    """Lists are joined and counts are summed, key by key."""
+    return {key: _add(one[key], other[key]) for key in one} if isinstance(one, dict) else one + other

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from typing import Any
 
 from aiohttp import web
 
@@ -12,7 +13,7 @@ from sandboxd.server.config import Config
 from sandboxd.server.http import NODE, TOKENS
 
 try:
-    from sandboxd.server.fleet.cluster import Cluster
+    from sandboxd.server.fleet.cluster import Cluster, Mirror
 except ModuleNotFoundError as error:
     raise BadRequest(f"--fleet-pod needs {error.name}: pip install 'sandboxd[kubernetes]'") from None
 from sandboxd.server.fleet.hop import Hop
@@ -40,7 +41,7 @@ async def join(app: web.Application, config: Config) -> AsyncIterator[None]:
         stack.push_async_callback((hop := Hop(replicas)).close)
         names, revocations = Names(node, cluster, replicas), Revocations(tokens, cluster, replicas, hop)
         stack.push_async_callback(names.close)
-        mirrors = [*replicas.mirrors, names.mirror, revocations.mirror]
+        mirrors: list[Mirror[Any, Any]] = [*replicas.mirrors, names.mirror, revocations.mirror]
         for mirror in mirrors:
             await mirror.load()
         if not replicas.is_member:

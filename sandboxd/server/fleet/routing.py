@@ -41,7 +41,8 @@ class Router:
             ("POST", "/sessions"): self._create,
             ("POST", "/tokens"): self._mint,
             ("GET", "/sessions"): gatherer.sessions,
-            ("GET", "/approvals"): gatherer.approvals,
+            ("GET", "/approvals"): gatherer.all_that_are_up,
+            ("GET", "/overview"): gatherer.all_that_are_up,
             ("POST", "/approvals/{id}"): gatherer.whoever_has_it,
         }
 
