@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import posixpath
+import shlex
 import tarfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -29,7 +30,7 @@ _INTERPRETERS = {"bash": ["bash"], "sh": ["sh"], "python": ["python3", "-u"], "n
 _BUILD = '(cd "${ACTION_RESULT%/*}/code" && go build -o main main.go) &&'
 # The shell outlives the script and says how it ended. Killing the shell's tree then ends what was left.
 _SUPERVISE = """trap : HUP INT QUIT TERM
-{build} /usr/bin/env "$@" </dev/null
+{build} {command} </dev/null
 code=$?; trap '' HUP INT QUIT TERM; echo "::exit $ACTION_RUN_ID $code"; read -r _"""
 
 
@@ -131,8 +132,9 @@ class Run:
             program = [self._program.path if self._program.content is None else copy]
         added, dropped = self._environment()
         unset = itertools.chain.from_iterable(("-u", name) for name in dropped)
-        supervise = _SUPERVISE.format(build=_BUILD if lang == "go" else "")
-        argv = ["/bin/sh", "-c", supervise, "action", *unset, *program, *words]
+        # Quoted in place, where a policy's rules on commands can see each word.
+        command = shlex.join(["/usr/bin/env", *unset, *program, *words])
+        argv = ["/bin/sh", "-c", _SUPERVISE.format(build=_BUILD if lang == "go" else "", command=command)]
         stream = self._site.session.stream
         try:
             yield from stream(argv, stdin_open=True, env=added, timeout=definition.timeout / 1000)

@@ -31,7 +31,8 @@ class Site:
         self.is_remote = is_remote
         entries = self.ask("read the environment", "/usr/bin/env -0", tools="").decode(errors="replace")
         self.env = dict(entry.split("=", 1) for entry in entries.split("\0") if "=" in entry)
-        self.project, self.tmp = self.env["WORKSPACE"], self.env["TMPDIR"].rstrip("/")
+        self.project = self.env["WORKSPACE"]
+        self.tmp = self.real_path(self.env["TMPDIR"]) or self.env["TMPDIR"]  # it may be a link
         self.policy = session.info()["policy"]
 
     def ask(
@@ -71,7 +72,7 @@ class Site:
         return self._read(real, keep=False)._replace(path=path if is_stable else real)
 
     def _can_change(self, path: str) -> bool:
-        own = (self.project, self.env["HOME"], self.tmp, "/var/tmp", "/dev/shm")
+        own = (self.project, self.env["HOME"], self.env["TMPDIR"], self.tmp, "/var/tmp", "/dev/shm")
         return within(path, *own, *self.policy["filesystem"]["write"])
 
     def _read(self, path: str, keep: bool) -> Program:

@@ -66,9 +66,9 @@ def enter_checkout(arguments: Arguments) -> None:
     checkout, here = os.path.realpath(os.environ["GITHUB_WORKSPACE"]), os.getcwd()
     if not within(here, checkout):  # the checkout may have made the working directory a link
         raise Denied(f"the step's working directory, {here}, lies outside GITHUB_WORKSPACE; use one in it")
-    if arguments.profile and "." in arguments.profile:
+    if arguments.profile and ("/" in arguments.profile or "." in arguments.profile):
         arguments.profile = os.path.abspath(os.path.expanduser(arguments.profile))
-    arguments.cwd = posixpath.join(os.path.relpath(here, checkout), getattr(arguments, "cwd", None) or "")
+    arguments.cwd = posixpath.join(os.path.relpath(here, checkout), arguments.cwd or "")
     os.chdir(checkout)
 
 

@@ -18,7 +18,7 @@ from tests.rig.daemon import processes_named, unique_sleep
 
 pytestmark = pytest.mark.native
 slow = pytest.mark.slow
-PARAMS = [{"name": "n", "type": "int"}, {"name": "word", "type": "enum", "values": ["a b; $(id)"]}]
+PARAMS = [{"name": "n", "type": "int"}, {"name": "word", "type": "enum", "values": ["a 'b; $(id)"]}]
 # Each prints its arguments, writes a result, gives a reason and exits 3.
 PROGRAMS = {
     "sh": """printf '::step %s\\n' "$@"; echo '{"summary": "done"}' > "$ACTION_RESULT"
@@ -68,8 +68,8 @@ def report(cli, folder, *flags, **options):
 def test_each_language_gets_its_arguments_and_reports_back(sandbox, lang):
     need_programs({"python": "python3"}.get(lang, lang))
     folder = define(sandbox, PROGRAMS[lang], lang, params=PARAMS)
-    ran = report(sandbox, folder, "-p", "word= a b; $(id) ", "-p", "n=-5")
-    assert (ran["steps"], ran["failure"]) == (["-5", "a b; $(id)"], "why"), ran["log"]
+    ran = report(sandbox, folder, "-p", "word= a 'b; $(id) ", "-p", "n=-5")
+    assert (ran["steps"], ran["failure"]) == (["-5", "a 'b; $(id)"], "why"), ran["log"]
     assert (ran["code"], ran["exitCode"], ran["ok"], ran["result"]["summary"]) == (3, 3, False, "done")
 
 
@@ -218,6 +218,7 @@ def test_an_action_runs_under_a_read_only_profile(sandbox):
 
 
 @slow
+@pytest.mark.backends("linux-root", "landlock-root")
 def test_the_report_shows_labels_and_keeps_artifacts(sandbox):
     result = {
         "summary": "all \x1b[2Jwell",
@@ -246,3 +247,13 @@ def test_a_broken_result_fails_the_run_by_field(sandbox):
         0,
         [{"path": "good", "label": ""}],
     )
+
+
+@slow
+def test_rules_see_an_actions_command(embedded, scratch):
+    (scratch / "rules.toml").write_text('rules = [{decision = "deny", command = "git push"}]')
+    flags = ["--profile", scratch / "rules.toml"]
+    assert embedded.ok(*pinned(define(embedded, "echo ran")), *flags) == "ran\n"
+    define(embedded, command={"argv": ["git", "push"]})
+    embedded.ok("action", "enable", "check", "--yes", *flags)
+    assert_fails(embedded("action", "run", "check", *flags), 125, "denied by the rule")
