@@ -109,7 +109,7 @@ async def _reload_on(
 
 def _operator_token(config: Config) -> str | None:
     token = fixed_token()
-    if not config.token_file:
+    if not config.token_file or (token and ("token_file", config.token_file) in systemd.credentials()):
         return token
     if token:
         raise BadRequest(f"SANDBOXD_TOKEN is set, and so is the token file {config.token_file}; give one")

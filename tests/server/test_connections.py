@@ -42,6 +42,7 @@ def test_more_silent_connections_than_descriptors_starve_no_one(start, scratch, 
 
 
 @pytest.mark.backends("linux-root")  # other systems have just one loopback address
+@pytest.mark.slow
 def test_the_address_with_the_most_strangers_gives_way(start, held):
     daemon = start(prefix=CRAMPED)
     patient = held(connect(daemon, "127.0.0.2"))
@@ -51,6 +52,7 @@ def test_the_address_with_the_most_strangers_gives_way(start, held):
     assert status_of(patient) == 200
 
 
+@pytest.mark.slow
 def test_one_subjects_idle_connections_displace_only_its_own(start, held):
     daemon = start(prefix=CRAMPED)
     greedy = daemon.new_token("--subject", "greedy")

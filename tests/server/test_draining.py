@@ -62,6 +62,7 @@ def test_an_upload_in_flight_finishes(start):
     assert (workspace / "late").read_text() == "onetwo"
 
 
+@pytest.mark.slow
 def test_a_call_has_the_whole_stated_time_and_is_then_told_why(running):
     marker = unique_sleep()
     daemon, _, events = running(["sleep", marker], "--drain", "1s")
@@ -73,6 +74,7 @@ def test_a_call_has_the_whole_stated_time_and_is_then_told_why(running):
     assert daemon.process.wait(60) == 0 and not processes_named(marker)
 
 
+@pytest.mark.slow
 def test_a_second_signal_ends_the_wait(running):
     daemon, _, events = running("sleep 600", "--drain", "1h")
     begin_to_stop(daemon)
@@ -82,6 +84,7 @@ def test_a_second_signal_ends_the_wait(running):
     assert daemon.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_idle_connections_and_background_processes_hold_nothing_up(start):
     daemon = start("--drain", "1h")
     daemon.client().session().spawn("sleep 600")

@@ -28,6 +28,7 @@ def test_plain_http_beyond_loopback_is_refused(scratch, own_network, address):
     assert "--insecure-http" in refusal(scratch, "--listen", address, prefix=own_network)
 
 
+@pytest.mark.slow
 def test_beyond_loopback_takes_tls_or_the_flag(start, scratch, own_network):
     cert, key, _ = issue(scratch)
     listen = ("--listen", "0.0.0.0:7411")
@@ -45,6 +46,7 @@ def test_a_unix_socket_is_served_and_then_removed(start, scratch):
     assert not (scratch / "socket").exists()
 
 
+@pytest.mark.slow
 def test_a_file_in_a_sockets_place_is_left_alone(scratch):
     (scratch / "notes").write_text("kept")
     assert "cannot listen on" in refusal(scratch, "--listen", f"unix:{scratch}/notes")

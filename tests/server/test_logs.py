@@ -69,6 +69,7 @@ def test_nothing_that_a_caller_sends_is_logged_even_at_debug(start):
     assert any(each.get("status") == 200 for each in records(daemon))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_text(scratch):
     ours, theirs = pty.openpty()
     command = NATIVE.command("sandboxd", "serve", "--listen", "127.0.0.1:0", "--state-dir", scratch / "state")

@@ -11,6 +11,13 @@ def test_metrics_need_a_token(daemon):
     assert daemon.http("GET", "/metrics", token="").status == 401
 
 
+def test_a_token_that_can_do_no_operation_can_scrape(daemon):
+    (daemon.folder / "nothing.toml").write_text("ops = []\n")
+    token = daemon.new_token("--subject", "prometheus", "--profile", "nothing.toml", "--ttl", "365d")
+    assert b"sandboxd_sessions" in daemon.http("GET", "/metrics", token=token).body
+    assert daemon.http("POST", "/session", {"op": "exec", "command": "true"}, token).status == 403
+
+
 def test_acts_are_counted_and_timed(start):
     daemon = start()
     daemon.http("POST", "/session", {"op": "exec", "command": "exit 3"})

@@ -45,6 +45,7 @@ def test_a_profile_that_cannot_be_read_or_enforced_keeps_the_old(start):
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_the_config_file_is_read_again_and_a_bad_one_holds_up_nothing_else(start, scratch):
     (config := scratch / "config.toml").write_text('allow = ["a.example.com", "b.example.com"]')
     daemon = start("--config", config)
@@ -61,6 +62,7 @@ def test_the_config_file_is_read_again_and_a_bad_one_holds_up_nothing_else(start
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_signing_keys_are_read_again(start, scratch):
     (keys := scratch / "keys").write_text(secrets.token_hex(32))
     daemon = start("--key-file", keys)
@@ -93,6 +95,7 @@ def test_no_sandbox_reads_the_daemons_files_even_inside_a_grant(start, scratch, 
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_a_renewed_key_behind_a_link_is_hidden_from_live_sessions(start, scratch):
     def renew(name):
         cert, key, ca = issue(scratch, name)

@@ -77,12 +77,14 @@ def test_sighup_renews_the_certificate_and_a_bad_one_keeps_the_old(start, scratc
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_one_file_may_hold_both_as_windows_saves_it(start, scratch):
     cert, key, ca = issue(scratch)
     cert.write_bytes(b"\xef\xbb\xbf" + (cert.read_bytes() + key.read_bytes()).replace(b"\n", b"\r\n"))
     assert start("--tls-cert", cert).client(ca=str(ca)).status()
 
 
+@pytest.mark.slow
 def test_a_key_that_cannot_be_used_is_named(scratch):
     cert, key, _ = issue(scratch)
     assert "cannot read /nowhere.key" in refusal(scratch, "--tls-cert", cert, "--tls-key", "/nowhere.key")
