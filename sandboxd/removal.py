@@ -7,11 +7,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 def remove_tree(path: str, *, unlock: bool = False) -> None:
-    """Remove a folder, holding one descriptor however deep it is.
-
-    With `unlock`, folders closed by their mode are opened first. Use that only when no process that
-    could swap one for a link is alive.
-    """
+    """Remove a folder, holding one descriptor however deep it is. `unlock` opens those closed by mode."""
     parent, name = os.path.split(path)
     here = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
     # For each level: its inode, and its subfolders still to remove.
@@ -19,8 +15,8 @@ def remove_tree(path: str, *, unlock: bool = False) -> None:
     try:
         while levels[0][1]:
             if pending := levels[-1][1]:
-                if unlock and stat.S_ISDIR(os.lstat(pending[-1], dir_fd=here).st_mode):
-                    os.chmod(pending[-1], 0o700, dir_fd=here)
+                if unlock and ~os.lstat(pending[-1], dir_fd=here).st_mode & stat.S_IRWXU:
+                    os.chmod(pending[-1], stat.S_IRWXU, dir_fd=here, follow_symlinks=False)
                 here = _step(here, pending[-1])
                 levels.append((os.fstat(here).st_ino, _remove_files(here)))
             else:

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from sandboxd import data
-from sandboxd.errors import Unenforceable
+from sandboxd.errors import GuestLost, Unenforceable
 
 START_SECONDS = 60
 
@@ -88,7 +88,9 @@ async def ask(child: socket.socket, order: dict[str, Any]) -> tuple[dict[str, An
         message, fds = b"", []
     for fd in fds:
         os.set_inheritable(fd, False)
-    report = json.loads(message) if message else {"error": "the helper that confines guests did not answer"}
+    if not message:
+        raise GuestLost("the guest died or stalled while it was being confined; try again")
+    report = json.loads(message)
     if "error" in report:
         raise Unenforceable(report["error"])
     return report, fds

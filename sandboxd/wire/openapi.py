@@ -2,13 +2,14 @@
 
 import json
 import operator
+import re
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from sandboxd.version import __version__
-from sandboxd.wire import responses
+from sandboxd.wire import oversight, responses
 from sandboxd.wire.management import SessionSpec, TokenSpec
 from sandboxd.wire.operations import OPERATIONS
 
@@ -44,6 +45,12 @@ _ROUTES = [
     _Route("put", "/sessions/{id}/archive", "Upload a folder", _TAR, query=("path", "policy")),
     _Route("post", "/tokens", "Mint a narrower token", TokenSpec, responses.Token, (201,)),
     _Route("delete", "/tokens/{id}", "Revoke a token and its descendants"),
+    _Route("get", "/approvals", "Admin: what waits for an approver", None, oversight.Waiting),
+    _Route("post", "/approvals/{id}", "Admin: answer", oversight.ApprovalAnswer, oversight.ApprovalRequest),
+    _Route("delete", "/sessions/{id}/pause", "Admin: end the breaker's pause"),
+    _Route("delete", "/sessions/{id}/processes/{process}", "Admin: kill a process in any guest"),
+    _Route("get", "/overview", "Admin: sessions and their processes", None, dict[str, Any], query=("match",)),
+    _Route("get", "/audit", "Admin: recent records", None, list[dict[str, Any]], query=("after", "limit")),
     _Route("get", "/status", "The node, and the caller's ceiling", None, responses.Status),
     _Route("get", "/healthz", "Whether the node is serving", None, dict[str, bool]),
 ]
@@ -71,7 +78,8 @@ def document() -> dict[str, Any]:
     for route in _ROUTES:
         events = content(responses.Event, "application/x-ndjson") if route.body is _Operation else {}
         answer = {"description": "Done", "content": content(route.answer) | events}
-        places = [("id", "path")] * ("{id}" in route.path) + [(name, "query") for name in route.query]
+        places = [(name, "path") for name in re.findall(r"{(\w+)}", route.path)]
+        places += [(name, "query") for name in route.query]
         paths.setdefault(route.path, {})[route.method] = {
             "summary": route.summary,
             "parameters": [

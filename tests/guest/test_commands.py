@@ -163,7 +163,9 @@ def test_sigkill_and_a_timeout_end_a_spawned_tree(session):
 
 
 def test_a_terminal_has_a_size_and_ctrl_c(session):
-    process = session.spawn("stty size; read -r _; stty size </dev/tty; exec sleep 300", pty=(11, 22))
+    show = "print(*os.get_terminal_size(os.open('/dev/tty', 0))[::-1])"
+    program = f"import os, signal; signal.signal(2, signal.SIG_DFL); {show}; input(); {show}; signal.pause()"
+    process = session.spawn(["python3", "-uc", program], pty=(11, 22))
     events = process.attach()
     read_until(events, b"11 22\r\n")
     process.resize(33, 44)

@@ -1,6 +1,6 @@
 """The daemon's side of the `linux` backend: turn a plan into an order, and end a guest."""
 
-import contextlib
+import ctypes
 import os
 import re
 import signal
@@ -27,6 +27,9 @@ from sandboxd.backends.toolchains import TABLE, toolchains
 from sandboxd.paths import within
 
 _CAP_SYS_ADMIN = 21
+# By number, the same on every architecture: a Python built for an old glibc, as conda's is, lacks the call.
+_PIDFD_SEND_SIGNAL = 424
+_libc = ctypes.CDLL(None)
 
 
 def is_privileged() -> bool:
@@ -175,8 +178,7 @@ class _Cell(Cell):
         return self._group.usage()
 
     async def end(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        _libc.syscall(_PIDFD_SEND_SIGNAL, self._pidfd, int(signal.SIGKILL), None, 0)  # it may be dead already
         # PID 1 is the last of its namespace to go.
         await helpers.readable(self._pidfd)
         while self._namespaces:

@@ -61,7 +61,10 @@ def _be_guest(daemon: socket.socket, privileged: bool, filters: dict[bool, bytes
     _furnish(order, uid, gid, trees)
     abi = min(landlock.usable_abi(), order["landlock_abi"])
     rules = _landlock_rules(order, abi, own_uid=uid == order["uid"])
-    handles = [os.pidfd_open(os.getpid()), *(namespaces.handles(privileged) if order["guarded"] else [])]
+    handles = [
+        syscall("pidfd_open", os.getpid(), 0),
+        *(namespaces.handles(privileged) if order["guarded"] else []),
+    ]
     privileges.take_limits(order["limits"], HOST)
     syscall("unshare", namespaces.NEWCGROUP)
     mounts.seal()
