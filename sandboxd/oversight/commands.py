@@ -67,7 +67,8 @@ class Patterns:
 
     def search(self, command: str | list[str], stdin: str | None = None) -> Finding:
         programs = Programs(command, stdin)
-        matched, possible = [], []
+        matched: list[int] = []
+        possible: list[int] = []
         for name, *arguments in programs.found:
             if UNKNOWN in name:
                 possible += [index for index, each in self._all if _could_be(name, each.program)]

@@ -49,10 +49,11 @@ class Gate(Overseer):
 
     async def _decide(self, act: Act, verdict: Verdict) -> None:
         rule, reason = verdict.rule, _reason(verdict)
-        act.ruling = ruling = {
+        ruling: dict[str, Any] = {
             "decision": verdict.decision,
             "rule": rule and rule.model_dump(exclude_unset=True),
         }
+        act.ruling = ruling
         if verdict.because:
             ruling["because"] = verdict.because
         if verdict.decision == "allow":
@@ -75,5 +76,5 @@ class Gate(Overseer):
 
 def _reason(verdict: Verdict) -> str:
     rule = verdict.rule
-    remarks = "; ".join(filter(None, [rule and rule.reason, verdict.because]))
+    remarks = "; ".join(filter(None, [rule.reason if rule else "", verdict.because]))
     return (f"the rule on {rule}" if rule else "the rules on commands") + (remarks and f" ({remarks})")

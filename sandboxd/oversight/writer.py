@@ -27,7 +27,7 @@ class Writer:
                 last = next(trail.backwards(file))
                 self._length = file.seek(0, os.SEEK_END) - len(last) * (not last.endswith(b"\n"))
         # If records were cut off, the chain goes on from the head, and so the gap stays to be found.
-        newest = next(trail.newest_first(folder), {"chain_index": 0})
+        newest: Record = next(trail.newest_first(folder), {"chain_index": 0})
         written = Head(newest["chain_index"], newest.get("entry_hash"))
         self.head = max(trail.read_head(folder) or Head(), written, key=lambda head: head.chain_index)
         # The records in this file that made a grant, by whom it is for and by its digest.
