@@ -52,7 +52,7 @@ def test_an_approval_for_the_session_covers_only_the_exact_request(agent, admin,
 
 def test_only_an_admin_answers_and_never_for_itself(ruled, agent, admin, meanwhile):
     own = ruled.client(admin.token)
-    for token in (admin.token, own.token().token):
+    for token in (admin.token, own.session(agent.id).token()):
         call = meanwhile(ruled.client(token).session(agent.id).shell, "touch a")
         request = admin.next(agent)
         assert "its own requests" in admin.answer(request).message
@@ -70,7 +70,7 @@ def test_a_request_ends_with_its_caller_its_token_or_its_session(ruled, agent, a
         admin.next(agent)
     assert admin.record(agent, action="exec", error="cancelled")
     token = agent.token()
-    call = meanwhile(ruled.client(token.token).session().shell, "touch a")
+    call = meanwhile(ruled.client(token).session().shell, "touch a")
     admin.next(agent)
     agent.client.revoke(token)
     assert isinstance(call.exception(), Unauthorized)

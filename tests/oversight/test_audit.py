@@ -80,7 +80,7 @@ def test_records_point_to_their_grant_and_keep_no_secret(ruled, agent, admin):
     with pytest.raises(Denied):
         agent.shell("git push hush")
     token = agent.token({"ops": ["read"]})
-    ruled.client(token.token).session().read("a")
+    ruled.client(token).session().read("a")
     read, run = admin.record(agent, action="read"), admin.record(agent, action="exec")
     assert run["metadata"]["program"] == "echo"
     assert run["metadata"]["command_digest"] == f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
@@ -89,7 +89,7 @@ def test_records_point_to_their_grant_and_keep_no_secret(ruled, agent, admin):
     assert "effects_used" not in admin.record(agent, outcome="denied")["metadata"]
     written = "".join(file.read_text() for file in (ruled.state / "audit").glob("*.jsonl"))
     assert "hush" not in written
-    assert token.token not in written
+    assert token not in written
     assert ruled.run("sandboxd", "audit", "verify").stdout.startswith("ok: ")
 
 

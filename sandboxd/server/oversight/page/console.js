@@ -73,7 +73,7 @@ function usageOf({ guests, usage }) {
     `${guests} guest${guests > 1 ? "s" : ""}`,
     "memoryBytes" in usage && `${(usage.memoryBytes / 2 ** 20).toFixed(1)} MiB`,
     "cpuMs" in usage && `${(usage.cpuMs / 1000).toFixed(1)} s of CPU`,
-    "processes" in usage && `${usage.processes} processes`,
+    "processes" in usage && `${usage.processes} process${usage.processes === 1 ? "" : "es"}`,
   ].filter(Boolean).join(" · ");
 }
 
