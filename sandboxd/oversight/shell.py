@@ -85,7 +85,7 @@ def _commands(source: bytes, parts: "list[Node]") -> Iterator[Simple]:
     for node in nodes:
         # The grammar splits a word at a backslash and newline, and misses a newline before a backslash.
         gap = None if end is None else source[end : node.start_byte].replace(b"\\\n", b"")
-        if words and (source[node.start_byte] == ord("\n") or (gap and gap.strip(b" \t")[:1] == b"\n")):
+        if words and (source.startswith(b"\n", node.start_byte) or (gap and gap.strip(b" \t")[:1] == b"\n")):
             yield Simple(words)
             words = []
         if words and gap == b"":

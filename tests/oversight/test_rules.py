@@ -74,7 +74,7 @@ HARMLESS = [
 UNSURE = [
     *("git push_; 'unclosed", "A=git; $A push", "$(echo git) push", "git $(echo push)", "git p{u,u}sh"),
     *("echo 'git push' | sh", "echo push | xargs git", 'A="git push"; eval "$A"', "./gi? push"),
-    *("cat <<-E\n\t$(git push)\n\tE", "env " * 20 + "git push"),
+    *("cat <<-E\n\t$(git push)\n\tE", "env " * 20 + "git push", "<<<then<\t;=[>git"),
 ]
 
 
