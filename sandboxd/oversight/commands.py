@@ -59,10 +59,10 @@ class _Pattern:
 class Patterns:
     def __init__(self, texts: list[str]) -> None:
         self.texts = texts
-        self._all = list(enumerate(map(_Pattern, texts)))
-        self._wild = [each for each in self._all if _WILD.search(each[1].program)]
+        patterns = list(enumerate(map(_Pattern, texts)))
+        self._wild = [each for each in patterns if _WILD.search(each[1].program)]
         self._by_program: dict[str, list[tuple[int, _Pattern]]] = {}
-        for index, pattern in self._all:
+        for index, pattern in patterns:
             self._by_program.setdefault(pattern.program, []).append((index, pattern))
 
     def search(self, command: str | list[str], stdin: str | None = None) -> Finding:
@@ -70,8 +70,6 @@ class Patterns:
         matched: list[int] = []
         possible: list[int] = []
         for name, *arguments in programs.found:
-            if UNKNOWN in name:
-                possible += [index for index, each in self._all if _could_be(name, each.program)]
             wild = [each for each in self._wild if fnmatchcase(name, each[1].program)]
             for index, pattern in self._by_program.get(name, []) + wild:
                 if (verdict := pattern.matches(arguments)) is not False:

@@ -76,6 +76,8 @@ class Programs:
         (path, *arguments), stdin = command
         name = path.rpartition("/")[2]
         self.found.append([name, *arguments])
+        if UNKNOWN in name:
+            self.doubt = "the name of a program is known only when it runs"
         if depth == MAX_DEPTH:
             self.doubt = f"it nests commands more than {MAX_DEPTH} deep"
             return

@@ -128,7 +128,7 @@ def _word(node: "Node") -> str:
     if kind == "string":
         return _unescaped(_outside(node)[1:-1], _QUOTED_ESCAPE)
     if kind == "concatenation" and any(child.type not in ("word", "number") for child in node.children):
-        return "".join(UNKNOWN if _text(child) == "{" else _word(child) for child in node.children)
+        return "".join(UNKNOWN if _text(child) in ("{", "$") else _word(child) for child in node.children)
     if kind in ("word", "number", "concatenation", "variable_name", "regex") or not node.is_named:
         return _unescaped(_PATTERN.sub(lambda m: UNKNOWN if m[1] else m[0], text.lstrip("\n")), _ESCAPE)
     return UNKNOWN

@@ -73,7 +73,14 @@ HARMLESS = [
 ]
 UNSURE = [
     *("git push_; 'unclosed", "A=git; $A push", "$(echo git) push", "git $(echo push)", "git p{u,u}sh"),
-    *("echo 'git push' | sh", "echo push | xargs git", 'A="git push"; eval "$A"', "./gi? push"),
+    *(
+        "echo 'git push' | sh",
+        "echo push | xargs git",
+        'A="git push"; eval "$A"',
+        "./gi? push",
+        "${A}env git push",
+        'git push""$""',
+    ),
     *("cat <<-E\n\t$(git push)\n\tE", "env " * 20 + "git push", "<<<then<\t;=[>git"),
 ]
 
@@ -88,7 +95,7 @@ UNSURE = [
 )
 def test_a_command_is_matched_on_the_words_that_bash_would_run(text, decision, tmp_path):
     assert decide(deny(command="git push"), "exec", command=text) == decision
-    need_programs("bash")
+    need_programs("bash", "timeout")
     if decision != "ask":
         git = tmp_path / "git"
         git.write_text(
@@ -103,7 +110,7 @@ def test_a_command_is_matched_on_the_words_that_bash_would_run(text, decision, t
             input=b"",
             capture_output=True,
         )
-        assert (tmp_path / "pushed").exists() == (decision == "deny") or not shutil.which("timeout")
+        assert (tmp_path / "pushed").exists() == (decision == "deny")
 
 
 @pytest.mark.parametrize(
