@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import importlib.util
 import json
 import os
 import random
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandboxd.client import conformance
-from tests.rig import eventually
+from tests.rig import eventually, need
 from tests.rig.daemon import processes_named, unique_sleep
 
 pytestmark = pytest.mark.slow
@@ -57,7 +58,7 @@ def test_a_race_for_one_name_makes_one_session(fleet, name):
 
 
 def test_a_race_to_use_a_default_session_makes_one(fleet, name):
-    token = fleet[0].exec("sandboxd", "token", "create", "--subject", name).stdout.strip()
+    token = fleet.new_token("--subject", name)
     append = {"op": "write", "path": "log", "content": "x", "append": True}
     with ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda replica: replica.http("POST", "/session", append, token), fleet * 4))
@@ -164,7 +165,7 @@ def test_the_listing_covers_the_fleet_and_only_the_callers_sessions(fleet, name)
     made = {create(replica, labels={"test": name}) for replica in fleet}
     assert {fleet.owner_of(session).name for session in made} == {replica.name for replica in fleet}
     assert {each["id"] for each in fleet[1].http("GET", f"/sessions?label=test={name}").body} == made
-    stranger = fleet[0].exec("sandboxd", "token", "create", "--subject", name).stdout.strip()
+    stranger = fleet.new_token("--subject", name)
     assert fleet[1].http("GET", "/sessions", token=stranger).body == []
     assert {fleet[1].http("GET", f"/sessions/{s}", token=stranger).code for s in made} == {"session_gone"}
     assert fleet[1].http("GET", "/sessions?label=bad").code == "bad_request"
@@ -215,7 +216,7 @@ def draining(*replicas):
 def test_a_replica_with_no_room_passes_new_sessions_on_and_serves_its_own(fleet, name, state):
     own, token = (
         create(fleet[0]),
-        fleet[0].exec("sandboxd", "token", "create", "--subject", name).stdout.strip(),
+        fleet.new_token("--subject", name),
     )
     with draining(fleet[0]) if state == "draining" else fleet[0].restarted(SANDBOXD_MAX_SESSIONS="1"):
         made = [
@@ -232,3 +233,32 @@ def test_a_fleet_with_no_room_says_so(fleet, name):
         for answer in (fleet[0].http("POST", "/sessions"), fleet[0].http("PUT", f"/sessions/{name}")):
             assert (answer.status, "draining" in answer.message) == (503, True)
     assert holders(fleet, name) == []
+
+
+def test_mcp_reaches_the_callers_one_default_session(fleet, name):
+    need(importlib.util.find_spec("mcp"), "needs the mcp extra")
+    token, accept = fleet.new_token("--subject", name), {"Accept": "application/json, text/event-stream"}
+    call = {"name": "shell", "arguments": {"command": "echo x >> log"}}
+    for replica in fleet:
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+        assert (
+            replica.http("POST", "/mcp", body, token, accept | {"Content-Type": "application/json"}).status
+            == 200
+        )
+    assert fleet[0].http("POST", "/", {"op": "read", "path": "log"}, token).body == "x\n" * 3
+
+
+def test_an_approval_is_listed_and_answered_through_any_replica(fleet):
+    admin, rules = fleet.new_token("--admin"), [{"decision": "ask", "command": "echo"}]
+    session = create(fleet[0], policy={"rules": rules})
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(
+            fleet[1].http, "POST", f"/sessions/{session}", {"op": "exec", "command": "echo hi"}
+        )
+        (pending,) = eventually(lambda: fleet[2].http("GET", "/approvals", token=admin).body["pending"])
+        path, yes = f"/approvals/{pending['id']}", {"decision": "approve"}
+        assert fleet[2].http("POST", path, yes).status == fleet[2].http("GET", "/approvals").status == 403
+        assert fleet[2].http("POST", path, yes, admin).status == 200
+        assert held.result().body["stdout"] == "hi\n"
+    assert fleet[2].http("POST", "/approvals/absent", yes, admin).status == 404
+    assert fleet[2].http("GET", f"/overview?match={session}", token=admin).body["total"] == 1

@@ -129,10 +129,10 @@ class Replica(Daemon):
         env = {
             each["name"]: fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
             if "valueFrom" in each
-            else each.get("value", "").replace("$(POD_IP)", self.address)
+            else each.get("value", "")
             for each in pod["spec"]["containers"][0]["env"]
         }
-        del env["SANDBOXD_STATE_DIR"], env["SANDBOXD_PROFILE"]
+        del env["SANDBOXD_STATE_DIR"], env["SANDBOXD_PROFILE"], env["SANDBOXD_LISTEN"]
         env |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
         bound = ["--bound-object-kind=Pod", f"--bound-object-name={self.name}"]
         self.account_token = self.cluster.kubectl("create", "token", "sandboxd", *bound).stdout.strip()
@@ -144,14 +144,15 @@ class Replica(Daemon):
         super().__init__(
             Flavour(self.name, backend, root=pod["spec"]["securityContext"]["runAsUser"] == 0),
             folder,
-            *("--listen", env["SANDBOXD_LISTEN"].partition(",")[0]),  # they share one loopback here
             env=env | {"SANDBOXD_TOKEN": None},
             prefix=("unshare", "--mount", "sh", "-c", _MOUNT_AND_RUN, folder / "run"),
         )
         self.token = fleet.token
-        self.report(self.address)
+        self.move(self.address)
 
-    def report(self, address):
+    def move(self, address):
+        """Give the pod an address, for its next start."""
+        self._flags = ["--profile", self.profile, "--listen", f"[{address}]:7411"]
         status = {"podIP": address, "podIPs": [{"ip": address}], "phase": "Running"}
         patch = json.dumps({"status": status | {"conditions": [{"type": "Ready", "status": "True"}]}})
         self.cluster.kubectl("patch", "pod", self.name, "--subresource=status", "--type=merge", "-p", patch)
@@ -184,6 +185,11 @@ class Replica(Daemon):
 class Fleet(list):
     def __init__(self, cluster):
         self.cluster, self.key, self.token = cluster, secrets.token_urlsafe(48), secrets.token_urlsafe(24)
+
+    def new_token(self, *flags):
+        made = self[0].exec("sandboxd", "token", "create", *flags)
+        assert made.returncode == 0, made.stderr
+        return made.stdout.strip()
 
     def owner_of(self, session_id):
         return next(replica for replica in self if session_id.endswith(f"-{replica.name}"))
