@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import trustme
 
-import sandboxd
 from sandboxd import errors
 from sandboxd.backends.base import Grant
 from sandboxd.backends.container import engine as engine_module
@@ -258,6 +257,7 @@ def test_root_installs_a_package_through_the_proxy(engine, serve, scratch):
         )
     assert result.exit_code == 0, result.stdout + result.stderr
     assert session.shell("greet; stat -c %a /usr/bin/greet /var/greet").stdout == "greetings\n755\n775\n"
+    assert session.shell("setpriv --reuid=greeter touch /tmp/theirs /var/tmp/theirs").exit_code == 0
     assert session.shell("setpriv --reuid=greeter sleep 60", timeout=0.3).timed_out
     assert session.shell("cat /proc/1/environ /proc/1/maps; readlink /proc/1/fd/*").stdout == ""
     plain = session.narrow({"container": {"root": False}})
@@ -373,6 +373,7 @@ def test_gvisor_as_the_runtime(serve, scratch, more):
         assert session.shell("cp /bin/true a; chmod u+s a; stat -c %a a").stdout == "755\n"
         assert session.shell("readlink /proc/1/fd/*").stdout == ""
         assert session.shell("setsid sleep 61 & sleep 60", timeout=0.5).timed_out
+        assert any("process group" in gap for gap in session.info()["enforced"]["gaps"])
         daemon.stop()
 
 
@@ -403,20 +404,17 @@ def test_embedded_use_leaves_nothing_even_when_it_is_not_closed(docker_engine, s
 @pytest.mark.parametrize(
     ("profile", "reason"),
     [
-        ({}, "the profile names no `image`"),
-        (
-            {"image": "any"},
-            "no container engine answers at unix://{}/none (No such file or directory); start",
-        ),
+        ("", "the profile names no `image`"),
+        ('image = "any"', "no container engine answers at unix://{}/none (No such file or directory); start"),
     ],
     ids=["no image", "no engine"],
 )
-def test_what_is_missing_is_said_in_one_line(scratch, monkeypatch, profile, reason):
-    monkeypatch.setenv("DOCKER_HOST", f"unix://{scratch}/none")
-    with pytest.raises(errors.Unenforceable) as refusal:
-        sandboxd.local(None, profile=profile, backend="container")
-    assert f"(container: {reason.format(scratch)}" in str(refusal.value)
-    assert "\n" not in str(refusal.value)
+def test_what_is_missing_is_said_in_one_line(scratch, profile, reason):
+    (scratch / "p.toml").write_text(profile)
+    env = Flavour("container", "container").env(scratch / "home") | {"DOCKER_HOST": f"unix://{scratch}/none"}
+    refused = run(["sandboxd", "serve", "--profile=p.toml", "--state-dir=state"], cwd=scratch, env=env)
+    assert refused.returncode != 0 and refused.stderr.count("\n") == 1
+    assert f"(container: {reason.format(scratch)}" in refused.stderr
 
 
 @slow

@@ -54,6 +54,7 @@ class ContainerBackend(Backend):
             return await asyncio.shield(starting)
         except asyncio.CancelledError:
             self._abandoned.add(task := asyncio.create_task(_undo(starting)))
+            task.add_done_callback(self._abandoned.discard)
             await asyncio.shield(task)
             raise
 
@@ -146,7 +147,7 @@ class ContainerBackend(Backend):
                 cell.streams = Streams(*await engine.attach(cell.container))
                 limits = settings.mechanisms(engine, await self.call(engine.start, cell.container))
                 report = await cell.streams.ask(await self.call(_order, plan, layout, mounts, limits))
-            cell.enforced = settings.enforced(plan, layout, limits, report["filtered"])
+            cell.enforced = settings.enforced(plan, layout, limits, report)
             cell.view = dataclasses.replace(layout.view, counters=report["counters"])
             cell.pid = await self.call(engine.pid, cell.container)
             cell.group = settings.cgroups(cell.pid, cell.container)
@@ -182,7 +183,7 @@ def _lay_out(engine: "Engine", plan: Plan, image: dict[str, Any], in_use: bool) 
 
 def _order(plan: Plan, layout: Layout, mounts: list[Grant], limits: dict[str, str]) -> bytes:
     policy = plan.policy
-    shared = [grant.target for grant in layout.shared if grant.writable]
+    shared = [*{grant.source: grant.target for grant in layout.shared if grant.writable}.values()]
     ours = [own.target for own in layout.private] + ["/workspace"] * (plan.writable and not plan.on_host)
     order = {
         "sources": programs.sources(),

@@ -12,6 +12,7 @@ from sandboxd.backends.container import setid
 from sandboxd.backends.container.mounted import mounted
 from sandboxd.backends.container.owners import Owners
 from sandboxd.guest import main as guest
+from sandboxd.guest import trees
 from sandboxd.paths import within
 
 Order = dict[str, Any]
@@ -59,6 +60,7 @@ def _confine(order: Order) -> Order:
     files = ((limit, f"/sys/fs/cgroup/{name}") for limit, names in _COUNTERS.items() for name in names)
     return {
         "filtered": bool(filters),
+        "marks": trees.MARKS,
         "counters": {limit: path for limit, path in files if os.access(path, os.R_OK)},
     }
 

@@ -53,11 +53,8 @@ class Layout:
         self.shared = [*plan.grants, *(Grant(plan.workspace, name, plan.writable) for name in names)]
         # A home that outlives the session is used by other backends too, for other programs and another uid.
         home = plan.home if within(plan.home, self._props) else f"{plan.home}/.container"
-        private = [
-            Grant(home, HOME, True),
-            Grant(plan.tmp, "/tmp", True),
-            Grant(plan.var_tmp, "/var/tmp", True),
-        ]
+        tmp, var_tmp = self._open_temps() if plan.policy.container.root else (plan.tmp, plan.var_tmp)
+        private = [Grant(home, HOME, True), Grant(tmp, "/tmp", True), Grant(var_tmp, "/var/tmp", True)]
         # An image's /root is closed to other users, and so would a mount beneath it be.
         if user[0] != 0 and any(within(grant.target, "/root") for grant in self.shared):
             private.append(Grant(f"{self._props}/root", "/root", True))
@@ -127,6 +124,14 @@ class Layout:
         for target in [target for target in self._mounts if within(os.path.dirname(target), *sealed)]:
             if self._mounts[target] not in self.shared:
                 del self._mounts[target]
+
+    def _open_temps(self) -> list[str]:
+        """Root may become any of the image's users. The folder above keeps the host's users out."""
+        folders = [f"{self._props}/closed/{name}" for name in ("tmp", "var-tmp")]
+        for folder in folders:
+            self._provide(self._props, os.path.relpath(folder, self._props), is_folder=True)
+            os.chmod(folder, 0o1777)
+        return folders
 
     def _veil(self, is_folder: bool) -> str:
         path = f"{self._props}/hidden{'.d' * is_folder}"

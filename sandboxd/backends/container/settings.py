@@ -90,8 +90,8 @@ def mechanisms(engine: "Engine", kept: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def enforced(plan: Plan, layout: Layout, limits: dict[str, str], filtered: bool) -> dict[str, Any]:
-    root, uid = plan.policy.container.root, layout.owner[0]
+def enforced(plan: Plan, layout: Layout, limits: dict[str, str], report: dict[str, Any]) -> dict[str, Any]:
+    root, uid, filtered = plan.policy.container.root, layout.owner[0], report["filtered"]
     if plan.policy.isolation == "os_hardened" and not filtered:
         raise Unenforceable(
             'isolation = "os_hardened" takes a daemon on Linux with libseccomp, on the engine\'s architecture'
@@ -103,6 +103,7 @@ def enforced(plan: Plan, layout: Layout, limits: dict[str, str], filtered: bool)
         "a host's Unix socket that lies inside a grant can be reached": True,
         "the limits bind each guest of a session, and not their sum": True,
         "system calls are filtered by the engine's profile alone, apart from setuid modes": not filtered,
+        "a process that leaves its command's process group runs until the guest ends": not report["marks"],
         "the engine cannot limit the number of processes": limits["processes"] == "none",
         "what root makes in a host's folder is root's until it is handed over, moments later": root
         and uid != 0,
