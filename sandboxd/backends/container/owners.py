@@ -10,7 +10,9 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
+
+from sandboxd.backends.container.mounted import mounted
 
 # The pause between two passes: at least a second, and so many times as long as a pass took.
 _REST = 30
@@ -35,8 +37,9 @@ class Owners:
             while os.wait():
                 pass
         self._pass()
-        for folder in self._ours:  # whoever made it: a daemon that is not root could not remove it
-            self._hand_over(folder, lambda status: True)
+        # Whoever made it, or only root could remove it. But a user's folder may be mounted beneath /tmp.
+        for folder in self._ours:
+            self._hand_over(folder, lambda status: True, apart=mounted())
 
     def _keep_up(self) -> None:
         while True:
@@ -46,9 +49,12 @@ class Owners:
 
     def _pass(self) -> None:
         for folder in self._shared:
-            self._hand_over(folder, lambda status: status.st_uid == 0 and status.st_ctime >= self._since)
+            self._hand_over(folder, self._is_roots_work, apart=self._owners)
 
-    def _hand_over(self, top: str, chosen: Callable[[os.stat_result], bool]) -> None:
+    def _is_roots_work(self, status: os.stat_result) -> bool:
+        return status.st_uid == 0 and status.st_ctime >= self._since
+
+    def _hand_over(self, top: str, chosen: Callable[[os.stat_result], bool], apart: Container[str]) -> None:
         """A command may swap a folder for a link meanwhile, but it could change any owner by itself too."""
         owner, pending = self._owners[top], [top]
         while pending:
@@ -56,6 +62,6 @@ class Owners:
                 status = os.lstat(path := pending.pop())
                 if stat.S_ISDIR(status.st_mode):
                     paths = (f"{path}/{name}" for name in os.listdir(path))
-                    pending += (path for path in paths if path not in self._owners)
+                    pending += (path for path in paths if path not in apart)
                 if status.st_uid != owner.st_uid and chosen(status):
                     os.lchown(path, owner.st_uid, owner.st_gid)
