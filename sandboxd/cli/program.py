@@ -1,6 +1,7 @@
 """What both programs share: finding a command, parsing its arguments, and printing safely."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -54,6 +55,7 @@ class Program(NamedTuple):
 
     def main(self, argv: Sequence[str]) -> int:
         """What follows `--` is the command's `argv`, untouched."""
+        _prepare_streams()
         cut = argv.index("--") if "--" in argv and argv[0] == "exec" else len(argv)
         arguments = self.parser(argv[:1]).parse_args(argv[:cut], Arguments(argv=list(argv[cut + 1 :])))
         command = self.command(arguments.command)
@@ -69,6 +71,16 @@ class Program(NamedTuple):
             print(f"{self.name}: {printable(str(error))}", file=sys.stderr)
             return command.failure
         return code
+
+
+def _prepare_streams() -> None:
+    """A standard stream that is closed gets /dev/null, or the next socket would take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)  # helpers need it too
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
 
 
 def printable(text: object) -> str:

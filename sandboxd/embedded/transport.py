@@ -35,6 +35,13 @@ _EVENTS_AHEAD = 4
 
 class EmbeddedTransport:
     def __init__(self, settings: Settings, overseers: list[Overseer]) -> None:
+        try:
+            for standard in range(3):  # libuv aborts the process if one of its own gets such a number
+                os.fstat(standard)
+        except OSError:
+            raise BadRequest(
+                "embedded use needs descriptors 0, 1 and 2 open; open them on /dev/null"
+            ) from None
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandboxd", daemon=True)
         self._cleanup = contextlib.ExitStack()

@@ -197,8 +197,7 @@ class Node:
         wish = intersect(caller.policy, *wishes)
         if name == DEFAULT and (wishes or spec.ttl_ms):
             self._check_manages(caller, self.host.ceiling.policy, "set up")
-        if image := narrow(self.ceiling_of(caller), *wishes).image:
-            wish = intersect(wish, Policy(image=image))
+        narrow(self.ceiling_of(caller), *wishes)
         wish = Policy() if name == DEFAULT and not wishes else wish
         draft = self.sessions.draft(caller.subject, name, wish, spec.labels or {}, spec.ttl_ms)
         if not (session := self.sessions.find(caller, name) if name else None):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from sandboxd.backends.base import UIDS
 from sandboxd.errors import BadRequest, Busy
-from sandboxd.policy import Policy
+from sandboxd.policy import Policy, intersect
 from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.sessions.session import Host, Session
 from sandboxd.sessions.store import Record
@@ -60,7 +60,10 @@ class Registry:
     def draft(
         self, subject: str, name: str | None, wish: Policy, labels: dict[str, str], ttl: int | None
     ) -> Session:
-        """A session that does not exist yet."""
+        """A session that does not exist yet. Its image is fixed now: the pick, or else the first listed."""
+        if self._host.ceiling.policy.images:
+            policy = intersect(self._host.ceiling.policy, wish)
+            wish = intersect(wish, Policy.parse({"image": policy.image or next(iter(policy.images), None)}))
         node, now = self._host.settings.name, now_ms()
         session_id = f"s-{secrets.token_hex(10)}{'-' * bool(node)}{node}"
         uid = self._new_uid(local=(subject, name) == (DEFAULT, DEFAULT))

@@ -209,3 +209,15 @@ def test_on_a_daemon_flags_only_narrow(remote):
     assert remote("exec", "--profile", "read_only", "touch file").returncode == 1
     assert_fails(remote("exec", "--allow", "example.com", "true"), 125, "network.allow")
     assert_fails(remote("exec", "--fresh", "true"), 125, "embedded")
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-"])
+def test_a_stream_that_was_never_open_is_as_if_empty(sandbox, closed):
+    prefix = ["sh", "-c", f'exec "$@" {closed}', "sh"]
+    running = sandbox.start("exec", "echo out; echo err >&2; exit 3", prefix=prefix)
+    assert running.wait(30) == 3 and b"Error" not in running.stderr.read()
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(remote, session):
+    session.write("é", "")
+    assert remote.ok("ls", env={"PYTHONIOENCODING": "ascii"}) == "\\xe9\n"

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from sandboxd.backends.linux.syscalls import AT_EMPTY_PATH, AT_RECURSIVE, open_exact, syscall
 
 HOST = "/.host"  # the old root, until `seal`
-_OWN = "/run/sandboxd"
+_OWN = "/.sandboxd"
 _VEIL_FILE, _VEIL_FOLDER = f"{_OWN}/hidden", f"{_OWN}/hidden.d"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
