@@ -54,6 +54,7 @@ class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
 
 class _Lease(Lease):
     label, may_borrow = "inspect", False  # samples that shared a session would spoil each other's scores
+    outlives = True  # for --no-sandbox-cleanup
 
 
 @util.sandboxenv(name="sandboxd")
@@ -75,9 +76,13 @@ class SandboxdEnvironment(SandboxEnvironment):
         lease = await asyncio.to_thread(_Lease, policy=settings.policy, ttl=settings.ttl)
         environment = cls(lease, settings.user)
         if settings.user:
-            given = await environment.exec(["/bin/sh", "-c", _GIVE, "sh", settings.user], user="root")
-            if not given.success:
-                raise util.SandboxUserUnsupportedError(given.stderr.strip())
+            try:
+                given = await environment.exec(["/bin/sh", "-c", _GIVE, "sh", settings.user], user="root")
+                if not given.success:
+                    raise util.SandboxUserUnsupportedError(given.stderr.strip())
+            except Exception:
+                await asyncio.to_thread(lease.close)
+                raise
         return {"default": environment}
 
     @classmethod

@@ -87,19 +87,33 @@ class Lease:
         else:
             client = stack.enter_context(Client(url, token))
             wish = sandboxd.load_profile(policy).to_wire() if isinstance(policy, str) else policy
-        if resume:
+        if resume and resume != client.default_session:
             session = client.attach(resume)
             if session.info()["labels"].get(LABEL) != self.label:
-                raise NotFound(f"the session {resume!r} was not made by the {self.label} adapter")
+                raise self._foreign(resume)
             session.update(ttl=ttl)
-            return session.narrow(wish) if wish else session, ttl
-        if client.default_session == "default" or not self.may_borrow:
-            try:
-                return client.create(policy=wish, ttl=ttl, labels={LABEL: self.label}), ttl
-            except ExceedsCeiling as error:
-                if error.details.get("field") != "session" or not self.may_borrow:
-                    raise
-        return client.session().narrow(wish) if wish else client.session(), None
+        elif made := self._create(client, wish, ttl):
+            if resume:  # only making one shows that the token is not tied to the default session
+                made.destroy()
+                raise self._foreign(resume)
+            return made, ttl
+        else:
+            session, ttl = client.session(), 0
+        return session.narrow(wish) if wish else session, ttl or None
+
+    def _create(self, client: Client, wish: Mapping[str, Any] | None, ttl: float) -> Session | None:
+        """None if the client is tied to a session, and that one may be borrowed."""
+        if self.may_borrow and client.default_session != "default":
+            return None
+        try:
+            return client.create(policy=wish, ttl=ttl, labels={LABEL: self.label})
+        except ExceedsCeiling as error:
+            if self.may_borrow and error.details.get("field") == "session":
+                return None
+            raise
+
+    def _foreign(self, id: str) -> NotFound:
+        return NotFound(f"the session {id!r} was not made by the {self.label} adapter")
 
 
 class _Keeper:

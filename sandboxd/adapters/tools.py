@@ -4,9 +4,10 @@ A tool's docstring and fields are what the model reads.
 """
 
 import binascii
-import inspect
-from collections.abc import Generator, Iterable
+import bisect
+from collections.abc import Generator
 from functools import cache
+from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
@@ -21,6 +22,7 @@ MAX_CHARACTERS = 30_000
 MAX_LINE = 2000
 MAX_FOUND = 200
 _BLOCK = 256 << 10
+_CUT = "[the rest of this line is left out]"
 _PATH = "Relative to the workspace, or absolute."
 _CWD = "The folder to start in. By default the workspace."
 _ID = "The id that spawn gave."
@@ -38,7 +40,7 @@ class Tool(Model):
 
     @classmethod
     def description(cls) -> str:
-        return " ".join(inspect.cleandoc(cls.__doc__ or "").split())
+        return " ".join((cls.__doc__ or "").split())
 
     @classmethod
     def parameters(cls) -> Json:
@@ -109,7 +111,12 @@ class Read(Tool):
             return f"[the file ends before line {first}]" if position else "[the file is empty]"
         lines = window.decode(errors="replace").removesuffix("\n" if ended else "").split("\n")
         whole = lines if ended else lines[:-1] or lines
-        shown = _fit(f"{first + at}\t{_cut(line)}" for at, line in enumerate(whole[: self.limit]))
+        shown = _fit(
+            [
+                f"{number}\t{line if len(line) <= MAX_LINE else line[:MAX_LINE] + _CUT}"
+                for number, line in enumerate(whole[: self.limit], first)
+            ]
+        )
         more = len(shown) < len(lines) or not ended
         text = "\n".join(shown)
         is_altered = "\ufffd" in text and "\ufffd".encode() not in window
@@ -302,7 +309,7 @@ def _state(process: Json) -> str:
 
 
 def _join(*parts: str) -> str:
-    return "\n".join(part.removesuffix("\n") for part in parts if part)
+    return "\n".join([part.removesuffix("\n") for part in parts if part])
 
 
 def _clip(text: str, room: int) -> str:
@@ -312,21 +319,15 @@ def _clip(text: str, room: int) -> str:
     return f"{text[: room // 3]}\n[{len(text) - room} characters left out]\n{text[room // 3 - room :]}"
 
 
-def _cut(line: str) -> str:
-    return line if len(line) <= MAX_LINE else f"{line[:MAX_LINE]}[the rest of this line is left out]"
-
-
-def _fit(lines: Iterable[str]) -> list[str]:
-    kept, room = [], MAX_CHARACTERS
-    for line in lines:
-        if (room := room - len(line) - 1) < 0:
-            break
-        kept.append(line)
-    return kept
+def _fit(lines: list[str]) -> list[str]:
+    """As many as there is room for, with their newlines."""
+    if sum(map(len, lines)) + len(lines) <= MAX_CHARACTERS:
+        return lines
+    return lines[: bisect.bisect(list(accumulate(len(line) + 1 for line in lines)), MAX_CHARACTERS)]
 
 
 def _listing(lines: list[str], empty: str, advice: str, truncated: bool = False) -> str:
     shown = _fit(lines)
     if truncated or len(shown) < len(lines):
-        shown.append(f"[stopped after {len(shown)}, and there may be more: {advice}]")
+        shown = [*shown, f"[stopped after {len(shown)}, and there may be more: {advice}]"]
     return "\n".join(shown) or f"[{empty}]"

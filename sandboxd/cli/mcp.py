@@ -1,5 +1,7 @@
 """`sandbox mcp`: the session's tools over MCP, on standard input and output."""
 
+import signal
+
 from sandboxd.cli.program import Arguments, Command
 from sandboxd.cli.target import open_session, session_flags
 from sandboxd.errors import Unenforceable
@@ -14,6 +16,7 @@ def _serve(arguments: Arguments) -> None:
         raise Unenforceable(str(error)) from None
     with open_session(arguments) as session:
         session.info()  # a wrong URL or token ends the server now, where its client shows why
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # the SDK cannot be woken from reading its input
         asyncio.run(serve_stdio(session))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests.rig import eventually
 from tests.rig.daemon import processes_named, unique_sleep
 
 pytestmark = [pytest.mark.native, pytest.mark.anyio]
+HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
 eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
@@ -94,6 +96,16 @@ async def test_cancelling_a_call_kills_its_command(connect):
         await asyncio.to_thread(eventually, lambda: not processes_named(marker))
 
 
+def test_hanging_up_kills_the_command_of_an_older_client(daemon):
+    marker = unique_sleep()
+    call = {"name": "shell", "arguments": {"command": f"sleep {marker}"}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call})
+    with daemon.connection() as connection:
+        connection.request("POST", "/mcp", body, HEADERS | {"Authorization": f"Bearer {daemon.token}"})
+        eventually(lambda: processes_named(marker))
+    eventually(lambda: not processes_named(marker))
+
+
 async def test_embedded_it_serves_the_current_folder_under_a_profile(flavour, scratch):
     (scratch / "note").write_text("here\n")
     async with over_stdio("--profile", "read_only", cwd=scratch) as client:
@@ -111,14 +123,13 @@ async def test_a_session_has_an_endpoint_that_only_its_subject_can_use(daemon, s
 
 
 def test_http_needs_a_token_and_its_own_origin_and_logs_no_request(daemon):
-    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
     ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
-    assert daemon.http("POST", "/mcp", ping, headers=headers).body["result"] == {}
-    assert daemon.http("POST", "/mcp", ping, token="", headers=headers).status == 401
+    assert daemon.http("POST", "/mcp", ping, headers=HEADERS).body["result"] == {}
+    assert daemon.http("POST", "/mcp", ping, token="", headers=HEADERS).status == 401
     assert (
-        daemon.http("POST", "/mcp", ping, headers=headers | {"Origin": "https://example.com"}).status == 403
+        daemon.http("POST", "/mcp", ping, headers=HEADERS | {"Origin": "https://example.com"}).status == 403
     )
-    assert daemon.http("GET", "/mcp", headers=headers).status == 405
+    assert daemon.http("GET", "/mcp", headers=HEADERS).status == 405
     for body in (
         b"",
         b"{private",
@@ -126,5 +137,5 @@ def test_http_needs_a_token_and_its_own_origin_and_logs_no_request(daemon):
         b"\xff",
         {"jsonrpc": "2.0", "id": 1, "method": ["private"]},
     ):
-        assert daemon.http("POST", "/mcp", body, headers=headers).status == 400
+        assert daemon.http("POST", "/mcp", body, headers=HEADERS).status == 400
     assert "private" not in daemon.log

@@ -102,6 +102,15 @@ async def test_a_ref_cannot_name_a_session_that_the_adapter_did_not_make(fresh, 
     assert session.info()["expiresUnixMs"] is None
 
 
+async def test_a_ref_names_the_default_session_only_for_a_token_that_is_bound(fresh, session):
+    session.write("mine", "")
+    first = fresh(token=session.token())
+    await first.working_dir()
+    assert await fresh(token=session.token(), ref=first.ref).exists("mine")
+    with pytest.raises(WorkspaceUnavailableError, match="not made by"):
+        await fresh(ref=first.ref).working_dir()
+
+
 async def test_output_that_was_cut_is_an_error(fresh):
     with pytest.raises(WorkspaceOutputLimitError) as raised:
         await fresh(policy={"limits": {"output": 4096}}).run("seq 100000", shell=True)
