@@ -79,7 +79,8 @@ class Terminal:
 
     def hang_up(self, *words):
         """Close the terminal with a tmux command, and wait for all that ran on it to end."""
-        running = descendants(int(self.tmux("display-message", "-p", "#{pane_pid}")))
+        shell = int(self.tmux("display-message", "-p", "#{pane_pid}"))
+        running = {shell, *descendants(shell)}  # the shell writes its history as it goes
         self.tmux(*words)
         eventually(lambda: not any(map(_is_alive, running)))
 
