@@ -27,7 +27,7 @@ lint: $(VENV)/.with-lint $(VENV)/.with-kubernetes $(VENV)/.with-harnesses
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.with-test $(VENV)/.with-bench $(VENV)/node_modules
+bench: $(addprefix $(VENV)/.with-,test bench harnesses kubernetes) $(VENV)/node_modules
 	$(BIN)/python -m benchmarks $(SECTIONS)
 
 soak: $(VENV)/.with-test
