@@ -41,6 +41,8 @@ class Check:
     def of_folder(self, folder: str) -> Iterator[bytes]:
         """Yields the line of each record as it is checked."""
         head, reached = trail.read_head(folder), False
+        if head is None and not trail.first_indexes(folder):
+            raise BadRequest(f"{folder} holds no audit trail; a daemon's is in audit/ of its state folder")
         for line in trail.lines(folder):
             if self._add(_record(line)):
                 yield line

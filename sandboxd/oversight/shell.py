@@ -89,7 +89,7 @@ def _commands(source: bytes, parts: "list[Node]") -> Iterator[Simple]:
             yield Simple(words)
             words = []
         if words and gap == b"":
-            words[-1] += _word(node)
+            words[-1] += _word(node) + UNKNOWN * words[-1].endswith(UNKNOWN)  # it may go on with a $name
         else:
             words.append(_word(node))
         end = node.end_byte

@@ -41,7 +41,10 @@ class Page:
         return self.js("document.querySelector(arguments[0])?.innerText ?? ''", selector)
 
     def press(self, *keys):
-        self.driver.switch_to.active_element.send_keys(*keys)
+        from selenium.webdriver import ActionChains
+
+        # Not sent to an element, which a refresh may remove meanwhile.
+        ActionChains(self.driver).send_keys(*keys).perform()
 
     def tab_to(self, selector):
         eventually(
