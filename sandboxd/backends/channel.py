@@ -167,6 +167,8 @@ class Channel(asyncio.Protocol):
         )
 
     def data_received(self, data: bytes) -> None:
+        if self.error:
+            return
         try:
             for number, kind, payload in self._decoder.feed(data):
                 if stream := self.streams.get(number):

@@ -42,6 +42,8 @@ class ForkServer:
             self._control.close()
             self._start()
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):  # with room for a whole chunk, a transfer takes half the wake-ups
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         with theirs, contextlib.suppress(ConnectionError):  # then the child's socket reads as closed
             socket.send_fds(self._control, [job.encode()], [theirs.fileno(), *fds])
         ours.setblocking(False)

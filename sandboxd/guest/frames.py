@@ -35,28 +35,39 @@ def frame(stream: int, kind: int, payload: bytes = b"") -> bytes:
 
 
 class Decoder:
-    """Turns bytes, however they were split, back into frames."""
+    """Turns bytes, however they were split, back into frames.
+
+    DATA and STDERR are passed on in the pieces that they arrive in, which saves copying them twice more.
+    """
 
     def __init__(self) -> None:
         self._partial = bytearray()
-        self._needed = 0
+        self._header: tuple[int, int] | None = None
+        self._missing = HEADER.size
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, bytes]]:
-        view = memoryview(data)
-        if self._partial:
-            self._partial += view
-            if len(self._partial) < self._needed:
-                return
-            view, self._partial = memoryview(self._partial), bytearray()
-        start, self._needed = 0, HEADER.size
-        while len(view) - start >= HEADER.size:
-            length, stream, kind = HEADER.unpack_from(view, start)
-            if length > MAX_FRAME or not OPEN <= kind <= EOF:
-                raise FrameError(f"a frame of kind {kind} and {length} bytes")
-            end = start + HEADER.size + length
-            if end > len(view):
-                self._needed += length
-                break
-            yield stream, kind, bytes(view[end - length : end])
-            start = end
-        self._partial += view[start:]
+        at = 0
+        while at < len(data) or not self._missing:
+            piece = bytes(data[at : at + self._missing])
+            at += len(piece)
+            self._missing -= len(piece)
+            if self._header and self._header[1] in (DATA, STDERR):
+                if piece:
+                    yield *self._header, piece
+            elif self._missing:
+                self._partial += piece
+            else:
+                if self._partial:
+                    piece, self._partial = bytes(self._partial + piece), bytearray()
+                if self._header is None:
+                    self._begin(piece)
+                    continue
+                yield *self._header, piece
+            if not self._missing:
+                self._header, self._missing = None, HEADER.size
+
+    def _begin(self, header: bytes) -> None:
+        self._missing, stream, kind = HEADER.unpack(header)
+        if self._missing > MAX_FRAME or not OPEN <= kind <= EOF:
+            raise FrameError(f"a frame of kind {kind} and {self._missing} bytes")
+        self._header = stream, kind

@@ -38,11 +38,21 @@ def outcome_after(*sent):
     return asyncio.run(call())
 
 
+def bytewise(some):
+    """Output may come in other pieces than it was sent in."""
+    return [
+        (stream, kind, part)
+        for stream, kind, payload in some
+        for part in (payload if kind in (frames.DATA, frames.STDERR) else [payload])
+    ]
+
+
 @seeded
 @given(some_frames, st.integers(1, 50))
 def test_frames_come_back_however_they_are_split(sent, size):
     data, decoder = b"".join(frames.frame(*each) for each in sent), frames.Decoder()
-    assert [each for at in range(0, len(data), size) for each in decoder.feed(data[at : at + size])] == sent
+    received = [each for at in range(0, len(data), size) for each in decoder.feed(data[at : at + size])]
+    assert bytewise(received) == bytewise(sent)
 
 
 @seeded
