@@ -10,7 +10,7 @@ from benchmarks.harness import ECHO, interleave
 from tests.conftest import open_folder
 from tests.rig.kubernetes import PROGRAMS, running_fleet
 
-SESSIONS = 200
+SESSIONS, COMMANDS = 200, 1000
 
 
 def run(report):
@@ -26,6 +26,12 @@ def run(report):
             {"direct": lambda: direct.exec(ECHO), "forwarded": lambda: forwarded.exec(ECHO)}, 60
         )
         report.times("a warm command, forwarded / direct", times["forwarded"], times["direct"], 1.6)
+        before = [_processor_seconds(replica) for replica in fleet[:2]]
+        for _ in range(COMMANDS):
+            forwarded.exec(ECHO)
+        for role, replica, spent in zip(("owner", "forwarder"), fleet, before, strict=False):
+            each = (_processor_seconds(replica) - spent) / COMMANDS
+            report.figure(f"processor time of a command, in the {role}'s daemon", each * 1000, "ms")
         _cost_of_a_guest(report, fleet[2], "landlock")
         _cost_of_a_name(report, fleet[2])
     with running_fleet(open_folder, "linux") as fleet:
@@ -72,6 +78,11 @@ def _memory(replica):
     """Proportional set size, so that a shared page counts once."""
     files = (Path(f"/proc/{pid}/smaps_rollup") for pid in (replica.process.pid, *replica.descendants()))
     return sum(int(file.read_text().split("Pss:")[1].split()[0]) * 1024 for file in files)
+
+
+def _processor_seconds(replica):
+    threads = Path(f"/proc/{replica.process.pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def _descriptors(replica):

@@ -52,6 +52,8 @@ spec:
             - { name: SANDBOXD_LISTEN, value: "[$(POD_IP)]:7411,127.0.0.1:7411" }
             - { name: SANDBOXD_INSECURE_HTTP, value: "1" }
             - { name: SANDBOXD_BACKEND, value: landlock }
+            # What fits in the memory limit below, with room for commands. See docs/scaling.md.
+            - { name: SANDBOXD_MAX_SESSIONS, value: "500" }
             - { name: SANDBOXD_STATE_DIR, value: /var/lib/sandboxd }
             # The image names a folder for the default session, which would not be on the volume.
             - { name: SANDBOXD_WORKSPACE, value: "" }

@@ -128,7 +128,7 @@ class Mirror(Generic[_Key, _Value]):
             except Unavailable as error:
                 if not failing:
                     log.warning("going on with the %s as last seen: %s", kind, error)
-                failing = True
+                failing, self._version = True, ""  # the server may come back from a backup
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _watch(self) -> None:

@@ -1,7 +1,7 @@
 """Decides which replica serves each request. A request that was forwarded is never forwarded again."""
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
@@ -104,23 +104,27 @@ class Router:
         self, request: web.Request, body: Body, holder: str | None, refusal: SandboxError | None = None
     ) -> web.StreamResponse:
         """Go to the name's holder. While it has none, offer the request to each replica in turn."""
-        untried = self._replicas.ranked(str(random.random()))
-        for _ in range(len(untried) + 2):
-            if not (holder or untried):
-                break
+        for replica in self._places(holder, skip_self=refusal is not None):
             try:
-                answer = await self._hop.forward(holder or untried.pop(), request, body)
+                answer = await self._hop.forward(holder or replica, request, body)
             except Unavailable:
                 if holder:
                     raise
                 continue
-            holder = answer.headers.get(_HOLDER)
-            if holder is None or not (holder or untried):
+            if (holder := answer.headers.get(_HOLDER)) is None:
                 return await relay(request, answer)
             answer.close()
             if not isinstance(body, bytes | bytearray):  # part of it is spent
                 raise _moved()
         raise refusal or _moved()
+
+    def _places(self, holder: str | None, skip_self: bool) -> Iterator[str]:
+        """One for each try. The first is nearly always the last, so it must not cost a ranking."""
+        if holder:
+            yield holder
+        ranked = self._replicas.ranked(str(random.random()))
+        # Twice, because a try that learns of a holder spends the next one on it.
+        yield from (name for name in ranked * 2 if not skip_self or name != self._replicas.me)
 
     async def _create(self, request: web.Request, caller: Caller, handler: Handler) -> web.StreamResponse:
         if "Idempotency-Key" not in request.headers and not self._refusal(caller.subject):
