@@ -36,7 +36,7 @@ def unconfined(flavour, scratch):
 
 
 @pytest.fixture
-def same_user(flavour, start, scratch):
+def same_user(flavour, scratch, start):
     """A session whose uid is the daemon's, so that no file mode or owner helps to confine it."""
     (scratch / "w").mkdir()
     (scratch / "readable").mkdir()
@@ -374,7 +374,7 @@ def test_what_cannot_be_given_is_refused_with_the_remedy(session, wish):
         session.narrow(wish).shell("true")
 
 
-def test_a_read_only_workspace_inside_a_writable_grant_is_refused(flavour, start, scratch):
+def test_a_read_only_workspace_inside_a_writable_grant_is_refused(flavour, scratch, start):
     (scratch / "w").mkdir()
     flavour.own(scratch)
     daemon = start("--workspace", scratch / "w", profile=f'[filesystem]\nwrite = ["{scratch}"]\n')
@@ -382,7 +382,7 @@ def test_a_read_only_workspace_inside_a_writable_grant_is_refused(flavour, start
         daemon.client().session().narrow({"filesystem": {"workspace": "read"}}).shell("true")
 
 
-def test_the_state_is_cut_out_of_a_readable_grant(flavour, start, scratch, unconfined):
+def test_the_state_is_cut_out_of_a_readable_grant(flavour, scratch, start, unconfined):
     (scratch / "data").mkdir()
     (scratch / "w").mkdir()
     (scratch / "data" / "open").write_text("open\n")

@@ -130,7 +130,7 @@ def test_nothing_new_stays_in_a_sealed_folder_under_any_name(scratch):
 
 
 @pytest.fixture
-def repository(flavour, start, scratch):
+def repository(flavour, scratch, start):
     need_programs("git")
     run(["git", "init", "-q", scratch])
     flavour.own(scratch)

@@ -13,7 +13,7 @@ from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, V
 from sandboxd.backends.landlock import identity
 from sandboxd.backends.linux.cgroups import Cgroups, Group
 from sandboxd.backends.toolchains import TABLE, toolchains
-from sandboxd.errors import Unenforceable
+from sandboxd.errors import GuestLost, Unenforceable
 from sandboxd.paths import within
 
 _REMEDY = "use the linux or container backend (`sandboxd doctor` says how)"
@@ -196,7 +196,7 @@ class _Cell(Cell):
             await helpers.readable(self._lifeline.fileno())
             finished = self._lifeline.recv(1)
         if not finished:  # the supervisor was killed
-            with self._backend.server.fork("sweep") as helper, contextlib.suppress(Unenforceable):
+            with self._backend.server.fork("sweep") as helper, contextlib.suppress(Unenforceable, GuestLost):
                 await helpers.ask(helper, {})
             with contextlib.suppress(OSError):
                 os.unlink(self._shortcut)
