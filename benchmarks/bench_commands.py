@@ -31,9 +31,13 @@ def run(report):
                 "http": servers.command_on(http),
                 "bash": http.asker("/session", {"op": "exec", "command": "echo hi", "timeoutMs": 30_000}),
                 "landlock": servers.command_on(servers.ours(landlock)),
-                "scoped": servers.command_on(servers.ours(node, session.token({"limits": {"timeout": "1m"}}))),
+                "scoped": servers.command_on(
+                    servers.ours(node, session.token({"limits": {"timeout": "1m"}}))
+                ),
                 "client": lambda: session.exec(ECHO, timeout=peers.TIMEOUT),
-                "async client": lambda: runner.get_loop().run_until_complete(awaited.exec(ECHO, timeout=peers.TIMEOUT)),
+                "async client": lambda: runner.get_loop().run_until_complete(
+                    awaited.exec(ECHO, timeout=peers.TIMEOUT)
+                ),
             },
             rounds=60,
             batch=20,
@@ -42,7 +46,11 @@ def run(report):
         fastest = min(CONFINING, key=times.get)
         for measure, ours, theirs, target in [
             (f"warm command over HTTP / {fastest}, the fastest confining peer", "http", fastest, 0.28),
-            *((f"the same / {name}", "http", name, None) for name in (*CONFINING, "swe-rex") if name != fastest),
+            *(
+                (f"the same / {name}", "http", name, None)
+                for name in (*CONFINING, "swe-rex")
+                if name != fastest
+            ),
             ("the same / bare subprocess", "http", "bare", 2),
             (f"through the client / {fastest}", "client", fastest, None),
             (f"through the async client / {fastest}", "async client", fastest, None),
@@ -70,7 +78,9 @@ def _under_load(report, node, rex, folder, clients):
         rounds=5,
     )
     for peer, target in (("SWE-ReX", 2.5), ("bubblewrap", 5)):
-        report.rates(f"commands a second, {clients} clients / {peer}", rates["ours"], rates[peer], "a second", target)
+        report.rates(
+            f"commands a second, {clients} clients / {peer}", rates["ours"], rates[peer], "a second", target
+        )
     report.rates("the same, all in one session / SWE-ReX", rates["one session"], rates["SWE-ReX"], "a second")
 
 

@@ -42,7 +42,11 @@ def _large(report, node, rex, folder):
     """SWE-ReX reads only text, so the file is text."""
     data, session, http = os.urandom(32 * MIB).hex().encode(), node.client().session(), servers.ours(node)
     part = b'--b\r\nContent-Disposition: form-data; name="%s"%s\r\n\r\n%s\r\n'
-    form = part % (b"target_path", b"", bytes(folder / "large")) + part % (b"file", b'; filename="f"', data) + b"--b--"
+    form = (
+        part % (b"target_path", b"", bytes(folder / "large"))
+        + part % (b"file", b'; filename="f"', data)
+        + b"--b--"
+    )
     read = rex.encode("/read_file", {"path": str(folder / "large")})
     download = http.encode("/sessions/default/file?path=large", b"", "GET")
     flood = rex.encode("/execute", {"command": FLOOD, "shell": True})
@@ -80,7 +84,9 @@ def _huge(report, node, folder):
         ("a flood of output", "[None for _ in s.stream('yes | head -c 1G')]; s.shell('yes | head -c 1G')"),
     ]:
         pipe = subprocess.PIPE
-        with subprocess.Popen([sys.executable, "-uc", f"{prelude}; {work}"], stdin=pipe, stdout=pipe) as client:
+        with subprocess.Popen(
+            [sys.executable, "-uc", f"{prelude}; {work}"], stdin=pipe, stdout=pipe
+        ) as client:
             client.stdout.readline()
             pids, memory, beside = [node.process.pid, *node.descendants(), client.pid], [], []
             sampler = threading.Thread(target=_sample, args=(pids, client, memory))
@@ -96,7 +102,9 @@ def _huge(report, node, folder):
         report.times(f"a small command beside {name} / quiet", statistics.median(beside), quiet, 5)
         if "GiB" in name:
             assert _digest(folder / "huge") == _digest(folder / "back")
-            report.figure(f"extra memory for {name}: daemon, guest and client", max(memory) - before, "MB", 50)
+            report.figure(
+                f"extra memory for {name}: daemon, guest and client", max(memory) - before, "MB", 50
+            )
 
 
 def _sample(pids, client, memory):

@@ -42,13 +42,20 @@ def _starting(report):
 
         times = medians({"ours": from_a_spare, "theirs": theirs}, rounds=60)
         report.times("new session to first result / one bubblewrap run", times["ours"], times["theirs"], 0.5)
-        times = interleave({"ours": lambda: (first_result(), destroy()), "theirs": bubblewrap}, rounds=10, batch=30)
-        report.times("create, run and destroy, back to back / bubblewrap", times["ours"], times["theirs"], 1.5)
+        times = interleave(
+            {"ours": lambda: (first_result(), destroy()), "theirs": bubblewrap}, rounds=10, batch=30
+        )
+        report.times(
+            "create, run and destroy, back to back / bubblewrap", times["ours"], times["theirs"], 1.5
+        )
 
 
 def _crowd(report):
     with daemon() as lonely, daemon() as crowded:
-        commands = {name: servers.command_on(servers.ours(node)) for name, node in (("one", lonely), ("many", crowded))}
+        commands = {
+            name: servers.command_on(servers.ours(node))
+            for name, node in (("one", lonely), ("many", crowded))
+        }
         commands["many"]()
 
         def everyone():
@@ -59,7 +66,9 @@ def _crowd(report):
             client.create().exec(ECHO)
         time.sleep(2)
         pids = everyone()
-        report.figure(f"memory of each of {CROWD} idle sessions", (memory_of(pids) - before) / CROWD, "MB", 2.5)
+        report.figure(
+            f"memory of each of {CROWD} idle sessions", (memory_of(pids) - before) / CROWD, "MB", 2.5
+        )
         busy = _cpu_seconds(pids)
         time.sleep(5)
         report.figure("their idle CPU, of one core", (_cpu_seconds(pids) - busy) / 5 * 100, "%", 0.1)
@@ -84,5 +93,7 @@ def _large_workspace(report):
             with sandboxd.local(folder) as session:
                 session.exec(ECHO)
 
-        times = interleave({"large": lambda: start_and_run(large), "empty": lambda: start_and_run(empty)}, 20, 1)
+        times = interleave(
+            {"large": lambda: start_and_run(large), "empty": lambda: start_and_run(empty)}, 20, 1
+        )
         report.times("start and a command, 200,000 files / none", times["large"], times["empty"], 1.1)

@@ -42,7 +42,9 @@ def _inside(report):
             env = {"PATH": session.shell("echo $PATH").stdout.strip(), "LANG": "C.UTF-8"}
             for name, command in WORK.items():
                 outside = partial(_quietly, ["bash", "-c", command], cwd=folder, env=env)
-                times = interleave({"in": partial(_succeed, session, command), "out": outside}, rounds=15, batch=1)
+                times = interleave(
+                    {"in": partial(_succeed, session, command), "out": outside}, rounds=15, batch=1
+                )
                 report.times(f"{name}, inside / unconfined", times["in"], times["out"], 1.05)
 
 

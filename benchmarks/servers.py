@@ -28,7 +28,9 @@ class Server:
 
     def encode(self, path, body, method="POST", kind="application/json"):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\n{self._credential}\r\nContent-Type: {kind}\r\n"
+        head = (
+            f"{method} {path} HTTP/1.1\r\nHost: localhost\r\n{self._credential}\r\nContent-Type: {kind}\r\n"
+        )
         return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
     def exchange(self, request):
@@ -93,7 +95,17 @@ def command_on(server, session="default"):
 def swe_rex():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "swerex", "--host", "127.0.0.1", "--port", str(port), "--auth-token", "token"]
+    command = [
+        sys.executable,
+        "-m",
+        "swerex",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--auth-token",
+        "token",
+    ]
 
     def connected():
         with contextlib.suppress(ConnectionError):

@@ -163,6 +163,8 @@ def describe(error: BaseException, doing: str) -> SandboxError:
     if isinstance(error, OSError) and error.errno:
         kind = _BY_ERRNO.get(error.errno, SandboxError)
         return kind(f"cannot {doing}: {error.strerror}", errno=errno.errorcode.get(error.errno))
+    if isinstance(error, RecursionError):
+        return BadRequest(f"cannot {doing}: it is nested too deeply")
     return SandboxError(f"cannot {doing}: {type(error).__name__}")
 
 

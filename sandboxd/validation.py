@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from sandboxd.errors import BadRequest
 
+MAX_UNKNOWN_KEYS = 64
+
 
 def _without_nul(text: str) -> str:
     if "\0" in text:
@@ -69,7 +71,9 @@ class Model(BaseModel):
     def _check_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        for key in data.keys() - cls.known_keys():
+        if len(unknown := data.keys() - cls.known_keys()) > MAX_UNKNOWN_KEYS:
+            raise ValueError(f"more than {MAX_UNKNOWN_KEYS} unknown keys")
+        for key in unknown:
             cls.on_unknown_key(str(key))
         return {key: value for key, value in data.items() if value is not None}
 

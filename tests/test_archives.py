@@ -44,7 +44,7 @@ def test_nothing_lands_outside(scratch, name):
             member.type, member.linkname, member.mode = kind, to.format(outside=outside), 0o6777
             archive.addfile(member)
     with contextlib.suppress(errors.SandboxError, IsADirectoryError):
-        archives.unpack(io.BytesIO(buffer.getvalue()), str(target), inward_links_only=True)
+        archives.unpack(io.BytesIO(buffer.getvalue()), str(target), onto_host=True)
     assert sorted(os.listdir(scratch)) == ["outside", "target"] and os.listdir(outside) == ["victim"]
     assert (outside / "victim").read_text() == "untouched" and (outside / "victim").stat().st_nlink == 1
     for path in set(target.iterdir()) - {target / "old"}:

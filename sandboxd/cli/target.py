@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +50,8 @@ def open_session(arguments: Arguments) -> Iterator[Session]:
             policy = narrowing(arguments)
             yield client.session().narrow(policy) if policy else client.session()
     else:
-        from sandboxd.embedded.visit import is_too_wide, local
+        with _loading():
+            from sandboxd.embedded.visit import is_too_wide, local
 
         folder = None if is_too_wide(os.getcwd()) else "."
         if folder is None:
@@ -66,6 +68,18 @@ def open_session(arguments: Arguments) -> Iterator[Session]:
             approve=terminal.ask if asks else None,
         ) as session:
             yield session
+
+
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    """Loading is most of an embedded run: the fork server does its own meanwhile, and the collector waits."""
+    from sandboxd.backends.launching import start_early
+
+    start_early()
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def require_daemon(arguments: Arguments) -> None:

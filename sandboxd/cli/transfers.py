@@ -43,8 +43,8 @@ def _pull(arguments: Arguments) -> None:
                 os.path.join(target, posixpath.basename(source)) if into else target,
                 progress=progress,
             )
-    for link in refused:
-        say(f"left out {link}, a link that leads outside {target}")
+    for name in refused:
+        say(f"left out {name}, a link that leads outside {target} or a change to git's hooks or config")
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def pull(transport: Transport, request: Request, folder: str, progress: Progress
     from sandboxd import archives
 
     with _received(transport, request, progress) as source:
-        refused = archives.unpack(source, os.path.realpath(folder), inward_links_only=True)
+        refused = archives.unpack(source, os.path.realpath(folder), onto_host=True)
         while source.read(CHUNK):  # to the end, where a failure would be reported
             pass
     return refused

@@ -12,7 +12,7 @@ _CAREFUL = os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 def open_regular(path: str, flags: int = os.O_RDONLY) -> tuple[int, os.stat_result]:
-    fd = os.open(path, flags | _CAREFUL)
+    fd = os.open(path, flags | _CAREFUL, 0o666)
     status = os.fstat(fd)
     if stat.S_ISREG(status.st_mode):
         return fd, status
@@ -29,48 +29,37 @@ def make_parents(path: str) -> None:
 class Draft:
     """New content for a file, which no one sees before `commit`. Always `close` it."""
 
-    def __init__(self, path: str, mode: int | None = None, append: bool = False) -> None:
-        self._path, self._name, self._undo_to = path, "", -1
+    def __init__(self, path: str, mode: int | None = None) -> None:
+        self._path, self._name = path, ""
         self.size = 0
         try:
             # Opening it for writing lets the kernel say whether its mode allows that.
-            fd, old = open_regular(path, os.O_WRONLY | os.O_APPEND)
-        except FileNotFoundError:
-            self._fd = self._create()
+            fd, old = open_regular(path, os.O_WRONLY)
+            os.close(fd)
+            mode = old.st_mode if mode is None else mode
         except OSError as error:
-            if error.errno != errno.ETXTBSY:  # a running program can be replaced, though not opened
+            if error.errno == errno.ETXTBSY:  # a running program can be replaced, though not opened
+                mode = os.stat(path).st_mode if mode is None else mode
+            elif error.errno != errno.ENOENT:
                 raise
-            self._fd, mode = self._create(), os.stat(path).st_mode if mode is None else mode
-        else:
-            if append:
-                self._fd, self._undo_to = fd, old.st_size
-            else:
-                os.close(fd)
-                self._fd, mode = self._create(), old.st_mode if mode is None else mode
-        self._mode = mode
+        self._fd, self._mode = self._create(), mode
 
     def write(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            view = view[os.write(self._fd, view) :]
+        _write_all(self._fd, data)
         self.size += len(data)
 
     def commit(self) -> None:
-        if self._mode is not None and self._mode & 0o777 != os.fstat(self._fd).st_mode & 0o777:
-            os.fchmod(self._fd, self._mode & 0o777)
-        if self._undo_to < 0:
-            if not self._name:
-                self._name = self._spare_name()
-                # Any src_dir_fd makes Python call linkat, which can follow the link in /proc.
-                os.link(f"/proc/self/fd/{self._fd}", self._name, src_dir_fd=self._fd)
-            os.rename(self._name, self._path)
-        self._name, self._undo_to = "", -1
+        _set_mode(self._fd, self._mode)
+        if not self._name:
+            self._name = spare_name(self._path)
+            # Any src_dir_fd makes Python call linkat, which can follow the link in /proc.
+            os.link(f"/proc/self/fd/{self._fd}", self._name, src_dir_fd=self._fd)
+        os.rename(self._name, self._path)
+        self._name = ""
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._undo_to >= 0 and self.size:
-                os.ftruncate(self._fd, self._undo_to)
-            if self._name:
+        if self._name:
+            with contextlib.suppress(OSError):
                 os.unlink(self._name)
         os.close(self._fd)
 
@@ -88,8 +77,50 @@ class Draft:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
                     raise
-        self._name = self._spare_name()
+        self._name = spare_name(self._path)
         return os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _CAREFUL, 0o666)
 
-    def _spare_name(self) -> str:
-        return f"{os.path.dirname(self._path)}/.sandboxd-{os.urandom(8).hex()}"
+
+class InPlace:
+    """A `Draft` for an append, or for a file that cannot be replaced: gathered first, and written at once."""
+
+    def __init__(self, path: str, mode: int | None, append: bool) -> None:
+        self._path, self._mode, self._append = path, mode, append
+        self._data = bytearray()
+        self.size = 0
+
+    def write(self, data: bytes) -> None:
+        self._data += data
+        self.size += len(data)
+
+    def commit(self) -> None:
+        make_parents(self._path)
+        fd, old = open_regular(self._path, os.O_WRONLY | os.O_CREAT | (os.O_APPEND if self._append else 0))
+        try:
+            _set_mode(fd, self._mode)
+            _write_all(fd, self._data)
+            if not self._append:
+                os.ftruncate(fd, self.size)
+        except OSError:
+            os.ftruncate(fd, old.st_size)
+            raise
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        self._data.clear()
+
+
+def spare_name(path: str) -> str:
+    return f"{os.path.dirname(path)}/.sandboxd-{os.urandom(8).hex()}"
+
+
+def _write_all(fd: int, data: bytes | bytearray) -> None:
+    done = os.write(fd, data)
+    while done < len(data):
+        done += os.write(fd, data[done:])
+
+
+def _set_mode(fd: int, mode: int | None) -> None:
+    if mode is not None and mode & 0o777 != os.fstat(fd).st_mode & 0o777:
+        os.fchmod(fd, mode & 0o777)

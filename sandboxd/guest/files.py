@@ -7,9 +7,9 @@ import stat
 from typing import IO, Any
 
 from sandboxd import archives
-from sandboxd.errors import AlreadyExists, BadRequest, NotEmpty, NotText, TooLarge
+from sandboxd.errors import AlreadyExists, BadRequest, NotEmpty, NotRegularFile, NotText, TooLarge
 from sandboxd.guest import frames, loop, search, workers
-from sandboxd.guest.drafts import Draft, make_parents, open_regular
+from sandboxd.guest.drafts import Draft, InPlace, make_parents, open_regular, spare_name
 from sandboxd.guest.link import Call, Request
 from sandboxd.guest.reach import Reach, to_wire
 from sandboxd.paths import within
@@ -66,7 +66,7 @@ class Files:
         if request["path"].endswith("/"):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         path = self._reach.resolve(request["path"], write=True)
-        draft = Draft(path, request.get("mode"), request.get("append", False))
+        draft = self._draft(path, request.get("mode"), request.get("append", False))
 
         def add(data: bytes) -> None:
             draft.write(data)
@@ -97,7 +97,7 @@ class Files:
             raise BadRequest(
                 f"oldText has {count} matches in {name!r}; add context, or set replaceAll", count=count
             )
-        draft = Draft(path)
+        draft = self._draft(path)
         call.on_close = draft.close
         draft.write(text.replace(old, request["new_text"]).encode())
         draft.commit()
@@ -153,6 +153,8 @@ class Files:
         os.lstat(source)
         if os.path.lexists(target) and not request["overwrite"]:
             raise AlreadyExists(f"{request['to']!r} exists; set overwrite to replace it", errno="EEXIST")
+        if target != source and within(target, source):
+            raise BadRequest(f"{request['path']!r} cannot be moved into itself")
         make_parents(target)
         try:
             os.rename(source, target)
@@ -202,13 +204,17 @@ class Files:
 
         workers.run(call, job)
 
+    def _draft(self, path: str, mode: int | None = None, append: bool = False) -> Draft | InPlace:
+        # A file that is a grant of its own lies in a folder that is not.
+        return InPlace(path, mode, append) if append or path in self._reach.roots else Draft(path, mode)
+
 
 def _move_across(source: str, target: str) -> dict[str, Any]:
     """Move between mounts: the copy is whole before it takes the name, and only then does the source go."""
     folder = os.path.isdir(source) and not os.path.islink(source)
     if not os.access(os.path.dirname(source), os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    spare = f"{os.path.dirname(target)}/.sandboxd-{os.urandom(8).hex()}"
+    spare = spare_name(target)
     remove = remove_tree if folder else os.unlink
     try:
         if folder:
@@ -216,6 +222,8 @@ def _move_across(source: str, target: str) -> dict[str, Any]:
         else:
             shutil.copy2(source, spare, follow_symlinks=False)
         os.rename(spare, target)
+    except shutil.Error:
+        raise NotRegularFile(f"{source!r} holds what cannot be copied to another mount; use mv") from None
     finally:
         if os.path.lexists(spare):
             remove(spare)

@@ -64,7 +64,10 @@ class Launcher:
 
     def _through_shell(self, argv: list[str]) -> list[str]:
         """The shell explains a program that cannot be run, with exit code 126 or 127."""
-        return [self._shell, "-c", 'exec "$@"', "sandbox", *argv]
+        script = (
+            'exec -- "$@"' if self._shell.endswith("bash") else 'exec "$@"'
+        )  # only bash has options there
+        return [self._shell, "-c", script, "sandbox", *argv]
 
     def _on_pipes(self, argv: list[str], env: dict[str, str], with_stdin: bool) -> Child:
         # The guest makes the pipes, because /dev/stdout opens only for a pipe's owner.

@@ -67,11 +67,16 @@ class _Guest:
         # The home is the sandbox's own, so whatever is there already, or in the way, stays.
         with contextlib.suppress(OSError), open(f"{request['home']}/.gitconfig", "xb") as file:
             file.write(request["gitconfig"].encode())
-        self._processes = Processes(Launcher(self._reach, env), request["counters"])
+        self._processes = Processes(Launcher(self._reach, env), request["counters"], request["max_processes"])
         if os.getpid() != 1:  # when PID 1 exits, the kernel does it
             self._stop_all = lambda: self._processes.kill(lambda mark: True)
         Relay(self._link, self._listener)
-        self._operations = {"guard": self._guard, "kill": self._kill, "activity": self._activity}
+        self._operations = {
+            "guard": self._guard,
+            "kill": self._kill,
+            "activity": self._activity,
+            "await_idle": self._await_idle,
+        }
         for server in (Files(self._reach), Commands(self._processes)):
             self._operations |= {name: getattr(server, name) for name in vars(type(server)) if name[0] != "_"}
         self._guard(call, request)
@@ -85,6 +90,11 @@ class _Guest:
         owners = request.get("owners")
         self._processes.kill(lambda mark: owners is None or owner_of(mark) in owners, request.get("limit"))
         call.end({})
+
+    def _await_idle(self, call: Call, request: Request) -> None:
+        """Answer once no process is left."""
+        self._processes.on_idle = lambda: call.end({})
+        self._processes.reap()
 
     def _activity(self, call: Call, request: Request) -> None:
         alive = self._processes.reap()

@@ -16,7 +16,7 @@ from sandboxd.guest.launch import Child, Launcher
 from sandboxd.guest.link import Request
 from sandboxd.guest.loop import Callback
 from sandboxd.guest.output import Log
-from sandboxd.guest.pipes import Sink, Source
+from sandboxd.guest.pipes import Sink, Source, nothing
 from sandboxd.guest.trees import Marks
 
 Deliver = Callable[[int, memoryview], None]
@@ -54,7 +54,9 @@ class Process:
 
 
 class Processes:
-    def __init__(self, launcher: Launcher, counters: dict[str, str]) -> None:
+    def __init__(self, launcher: Launcher, counters: dict[str, str], max_processes: int) -> None:
+        self.on_idle: Callback = nothing
+        self._max_processes, self._any_alive = max_processes, False
         self.launcher = launcher
         self.marks = Marks()
         self.by_id: dict[str, Process] = {}
@@ -74,11 +76,13 @@ class Processes:
         loop.watch(self._wakeup, loop.READ, self._on_signal)
 
     def start(self, request: Request, deliver: Deliver, with_stdin: bool) -> Process:
-        mark = self.marks.begin(request["owner"])
+        if self._any_alive:  # what they ran into is not this command's doing
+            self._hits = self._count_hits()
+        mark, self._any_alive = self.marks.begin(request["owner"]), True
         try:
             child = self.launcher.start(request, with_stdin)
         except BlockingIOError:
-            self._cull()
+            self._cull(at_least=1)
             raise Busy(
                 "the session is at its process limit, so its largest process tree was killed"
             ) from None
@@ -126,6 +130,12 @@ class Processes:
             alive = alive or bool(self._left_groups)
         for process, status in exited:
             self._finish(process, status, alive)
+        if not alive:
+            if self._any_alive and not exited:  # the last was an orphan
+                self._hits = self._count_hits()
+            self.on_idle()
+            self.on_idle = nothing
+        self._any_alive = alive
         return alive
 
     def _on_signal(self) -> None:
@@ -141,7 +151,8 @@ class Processes:
         if code and not process.limit:
             process.limit = next((k for k, n in self._hits.items() if n > process.hits_before[k]), None)
             if process.limit == "processes":
-                self._cull()
+                self.marks.kill(process.mark.__eq__)
+                self._cull(at_least=self._max_processes // 2)
         timed_out = process.limit == "timeout"
         for source in process.sources:
             source.drain()
@@ -162,10 +173,11 @@ class Processes:
         else:
             self._forget_oldest()
 
-    def _cull(self) -> None:
-        """Make room for the next command when a storm has used up the process limit."""
-        if (mark := self.marks.largest()) is not None:
-            self.kill(mark.__eq__, "processes")
+    def _cull(self, at_least: int) -> None:
+        """Make room for the next command, by killing the largest tree if it has so many processes."""
+        for mark, count in self.marks.largest():
+            if count >= at_least:
+                self.kill(mark.__eq__, "processes")
 
     def _count_hits(self) -> dict[str, int]:
         # memory.events has a `max` line before `oom_kill`, so the last one counts.

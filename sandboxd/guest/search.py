@@ -19,6 +19,7 @@ from sandboxd.paths import within
 MAX_LINE = 500
 MAX_ALTERNATIVES = 256
 _BLOCK = 1 << 20
+_LOOKS_AROUND = re.compile(r"\(\?[!<>]|\\[AZz]|[*+?}]\+")
 
 # What is left of a pattern: one expression for each name, and None for `**`.
 Steps = tuple[re.Pattern[str] | None, ...]
@@ -136,20 +137,15 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 def _lines(path: str, shown: str, pattern: re.Pattern[str]) -> Iterator[dict[str, Any]]:
     with open(open_regular(path)[0], "rb") as file:
-        number = 1
+        number, looks_around = 1, _LOOKS_AROUND.search(pattern.pattern)
         while block := file.read(_BLOCK):
             if b"\0" in block:
                 return
             block += file.readline(_BLOCK)
             text = block.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-            counted = position = 0
-            # Searching a whole block is many times faster than line by line; each hit is then checked alone.
-            while position < len(text) and (found := pattern.search(text, position)):
-                begin = text.rfind("\n", 0, found.start()) + 1
-                end = len(text) if (newline := text.find("\n", found.start())) < 0 else newline
-                if begin < len(text) and pattern.search(text, begin, end):
-                    number += text.count("\n", counted, begin)
-                    counted = begin
-                    yield {"path": shown, "line": number, "text": text[begin : min(end, begin + MAX_LINE)]}
-                position = end + 1
-            number += text.count("\n", counted)
+            # One search of a whole block rules it out quickly, unless the pattern looks past a line's ends.
+            if looks_around or pattern.search(text):
+                for at, line in enumerate(text.removesuffix("\n").split("\n"), number):
+                    if pattern.search(line):
+                        yield {"path": shown, "line": at, "text": line[:MAX_LINE]}
+            number += text.count("\n")

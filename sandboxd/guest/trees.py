@@ -58,9 +58,9 @@ class Marks:
                     os.kill(pid, signal.SIGKILL)
             killed |= found
 
-    def largest(self) -> int | None:
-        """The mark with the most processes."""
-        return next((mark for mark, _ in Counter(self._scan().values()).most_common(1)), None)
+    def largest(self) -> list[tuple[int, int]]:
+        """The mark with the most processes, if there is one, and their number."""
+        return Counter(self._scan().values()).most_common(1)
 
     def written(self) -> list[int]:
         """Bytes that the living processes and their reaped children wrote: to a disk, and to anything."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from sandboxd.backends.helpers import helper_command
+from sandboxd.backends.launching import helper_command
 from sandboxd.oversight import commands
 from sandboxd.oversight.acts import Act
 from sandboxd.oversight.commands import Finding

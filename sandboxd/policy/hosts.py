@@ -84,7 +84,12 @@ class Entry:
 
     def reaches(self, address: Address, port: int) -> bool:
         """Whether this entry opens an address that is not public."""
-        return self.port == port and not isinstance(self.host, str) and address in self.host
+        return (
+            self.port == port
+            and not isinstance(self.host, str)
+            and address in self.host
+            and self._is_explicit()
+        )
 
     def covers(self, other: "Entry") -> bool:
         return (
@@ -94,6 +99,7 @@ class Entry:
         )
 
     def _is_explicit(self) -> bool:
+        """One public address is not: `*` can be narrowed to it, and that must not open the node's own."""
         if isinstance(self.host, str) or self.port is None:
             return False
         return self.host.num_addresses > 1 or not is_public(self.host.network_address)
@@ -127,22 +133,50 @@ def parse_entry(text: str) -> Entry:
     return Entry(parsed if isinstance(parsed, str) else ipaddress.ip_network(parsed), port)
 
 
-def covered(entry: str, allowed: Iterable[str]) -> bool:
-    wanted, entries = parse_entry(entry), [parse_entry(text) for text in allowed]
-    if any(outer.covers(wanted) for outer in entries):
-        return True
-    by_port = [Entry(wanted.host, port) for port in wanted.ports]
-    return all(any(outer.covers(part) for outer in entries) for part in by_port)
+class Index:
+    """A list of entries, in which those that overlap another are found without trying each."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.entries = {parse_entry(text) for text in texts}
+        self._prefixes = {entry.host.prefixlen for entry in self.entries if not isinstance(entry.host, str)}
+
+    def around(self, entry: Entry) -> list[Entry]:
+        """The entries whose host spans this one's, on any of its ports."""
+        if isinstance(host := entry.host, str):
+            labels = host.split(".")
+            hosts: list[str | Block] = [
+                host,
+                *(".".join(["*", *labels[at:]]) for at in range(1, len(labels) + 1)),
+            ]
+        else:
+            hosts = [
+                "*",
+                *(host.supernet(new_prefix=bits) for bits in self._prefixes if bits <= host.prefixlen),
+            ]
+        ports = [*entry.ports, *([None] if entry.ports[0] in WEB_PORTS else [])]
+        return [each for host in hosts for port in ports if (each := Entry(host, port)) in self.entries]
+
+    def covers(self, wanted: Entry) -> bool:
+        around = self.around(wanted)
+        parts = [Entry(wanted.host, port) for port in wanted.ports]
+        return any(outer.covers(wanted) for outer in around) or all(
+            any(o.covers(p) for o in around) for p in parts
+        )
+
+
+def beyond(ceiling: Iterable[str], wish: Iterable[str]) -> list[str]:
+    """The entries of a wish that its ceiling does not cover."""
+    index = Index(ceiling)
+    return [text for text in wish if not index.covers(parse_entry(text))]
 
 
 def common(first: Iterable[str], second: Iterable[str]) -> list[str]:
     """Entries for what both lists allow, and never more."""
-    found = set()
-    others = [parse_entry(text) for text in second]
-    for one in map(parse_entry, first):
-        for other in others:
-            host = other.host if _spans(one.host, other.host) else one.host
-            both = Entry(host, one.port or other.port)
-            if one.covers(both) and other.covers(both):
-                found.add(str(both))
+    found, indexes = set(), (Index(first), Index(second))
+    for inner, outer in (indexes, indexes[::-1]):
+        for one in inner.entries:
+            for other in outer.around(one):
+                both = Entry(one.host, one.port or other.port)
+                if one.covers(both) and other.covers(both):
+                    found.add(str(both))
     return sorted(found)

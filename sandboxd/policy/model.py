@@ -45,6 +45,8 @@ def _workspace_path(path: str) -> str:
     relative = posixpath.normpath(path.removeprefix("/workspace/"))
     if relative.partition("/")[0] in ("", ".", "..", "~"):
         raise ValueError(f"{path!r} must be a path inside the workspace, relative to it")
+    if len(relative.encode()) > 2048 or any(len(name.encode()) > 255 for name in relative.split("/")):
+        raise ValueError("is longer than a path can be")
     if "*" in relative or "?" in relative:
         raise ValueError(f"{path!r}: patterns are not supported; name each file or folder")
     return relative

@@ -40,7 +40,7 @@ _SUBSET = _Rule(
     lambda ceiling, wish: [item for item in wish if item not in ceiling],
 )
 _PATHS = _Rule(_common_paths, lambda ceiling, wish: [path for path in wish if not within(path, *ceiling)])
-_HOSTS = _Rule(hosts.common, lambda ceiling, wish: [e for e in wish if not hosts.covered(e, ceiling)])
+_HOSTS = _Rule(hosts.common, hosts.beyond)
 ACCUMULATE = _Rule(lambda a, b: a + [item for item in b if item not in a])
 
 RULES = {

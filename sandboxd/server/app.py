@@ -1,5 +1,6 @@
 """The HTTP application: every route, on one node."""
 
+from collections import defaultdict
 from typing import Any
 
 from aiohttp import web
@@ -16,7 +17,7 @@ from sandboxd.wire import openapi
 
 def make_app(node: Node, tokens: Tokens, public_url: str | None) -> web.Application:
     app = web.Application()
-    app[NODE], app[TOKENS], app[ANSWERS] = node, tokens, Answers()
+    app[NODE], app[TOKENS], app[ANSWERS] = node, tokens, defaultdict(Answers)
     app[PUBLIC_URL] = public_url or ""
     app.add_routes(
         [*routes.routes, *transfers.routes, web.get("/healthz", _health), web.get("/openapi.json", _openapi)]

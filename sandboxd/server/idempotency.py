@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class Answers:
         self._forget_old()
         if key not in self._entries:
             if len(self._entries) >= MAX_ANSWERS:
-                raise Busy(f"the node holds {MAX_ANSWERS} idempotent answers; wait for some to expire")
+                raise Busy(f"you have {MAX_ANSWERS} idempotent answers; wait for some to expire")
             self._entries[key] = _Entry(digest, asyncio.create_task(self._first(key, serve)))
         if self._entries[key].digest != digest:
             raise BadRequest("this Idempotency-Key was used for another request; take a new key for each")
@@ -72,4 +73,5 @@ class Answers:
             self._size -= size
 
 
-ANSWERS = web.AppKey("answers", Answers)
+# By subject, so that no one can crowd out another's.
+ANSWERS = web.AppKey("answers", defaultdict[str, Answers])

@@ -32,7 +32,7 @@ def with_body(serve: Callable[[web.Request, Caller, Any], Awaitable[Any]]) -> Ha
     async def handle(request: web.Request, caller: Caller) -> Any:
         body = await read_body(request)
         if "Idempotency-Key" in request.headers:
-            return await request.app[ANSWERS].once(
+            return await request.app[ANSWERS][caller.subject].once(
                 request, caller, body, lambda: serve(request, caller, parse_json(body))
             )
         return await serve(request, caller, parse_json(body))

@@ -9,7 +9,7 @@ from typing import Any
 
 from sandboxd import units
 from sandboxd.backends.channel import Stream, parse_object, parse_outcome
-from sandboxd.errors import BadRequest, ExceedsCeiling, GuestLost, NotText, SandboxError, TooLarge
+from sandboxd.errors import BadRequest, Busy, ExceedsCeiling, GuestLost, NotText, SandboxError, TooLarge
 from sandboxd.guest import frames
 from sandboxd.oversight.acts import Act
 from sandboxd.policy.model import Limits
@@ -34,6 +34,7 @@ _DAEMON_ONLY = {
 }
 # These last as long as the client likes.
 _UNHURRIED = (wire.Attach, wire.Wait, wire.Input, wire.Download, wire.Upload, wire.Pack, wire.Unpack)
+_CONTROL = bytes(set(range(32)) - set(b"\t\n\r"))
 _STREAM_NAMES = {frames.DATA: "stdout", frames.STDERR: "stderr"}
 
 
@@ -43,6 +44,28 @@ class Exchange:
 
     body: AsyncIterator[bytes] | None = None
     emit: Callable[[Event], Awaitable[None]] | None = None
+
+
+class Buffers:
+    """Bounds the bytes of files that a node's reads hold at once."""
+
+    def __init__(self) -> None:
+        self._left = 2 * MAX_BODY
+
+    def reserve(self, size: int) -> int:
+        if size > MAX_BODY:
+            raise _too_large()
+        if size > max(self._left, frames.CHUNK):
+            raise Busy("the node is holding many large reads; wait, or download the file")
+        self._left -= size
+        return size
+
+    def release(self, size: int) -> None:
+        self._left += size
+
+
+def _too_large() -> TooLarge:
+    return TooLarge("the answer would be over 128 MiB; read with offset and maxBytes, or download the file")
 
 
 def timeout_of(request: wire.Command, limits: Limits) -> int | None:
@@ -58,11 +81,11 @@ def timeout_of(request: wire.Command, limits: Limits) -> int | None:
 
 
 class Call:
-    def __init__(self, guest: Guest, act: Act, exchange: Exchange) -> None:
+    def __init__(self, guest: Guest, act: Act, exchange: Exchange, buffers: Buffers) -> None:
         assert act.request
         self._guest, self._act, self._request, self._exchange = guest, act, act.request, exchange
         self._output: dict[int, list[bytes]] = {frames.DATA: [], frames.STDERR: []}
-        self._room = MAX_BODY
+        self._buffers, self._reserved, self._room = buffers, 0, 0
         self._offset: int | None = None
         self._skipped = 0
         self._timeout: int | None = None
@@ -85,9 +108,8 @@ class Call:
         finally:
             if feeding:
                 feeding.cancel()
-            stream.close()
-            del guest.calls[stream]
-            guest.undo_changes()
+            self._buffers.release(self._reserved)
+            guest.finish(stream)
         return self._answer(value)
 
     def _open(self, data: bytes | None, has_input: bool) -> Stream:
@@ -138,9 +160,9 @@ class Call:
                 elif emit:
                     self._offset = _expect(facts.get("offset"), int) if "offset" in facts else None
                     await emit(facts | {"event": "start"})
-                elif _expect(facts.get("length"), int) > self._room:
-                    raise TooLarge(
-                        "the file is over 128 MiB; read it with offset and maxBytes, or download it"
+                elif not self._reserved:
+                    self._room = self._reserved = self._buffers.reserve(
+                        max(0, _expect(facts.get("length"), int))
                     )
 
     def _keep(self, kind: int, data: bytes) -> None:
@@ -215,6 +237,9 @@ def _limit_note(limit: str, limits: Limits, timeout: int | None) -> str:
 def _file_content(request: wire.Read, data: bytes) -> str:
     if request.encoding == "base64":
         return _base64(data)
+    # JSON spells a control character in six bytes.
+    if len(data) * 6 > MAX_BODY and len(data) * 6 - len(data.translate(None, _CONTROL)) * 5 > MAX_BODY:
+        raise _too_large()
     with contextlib.suppress(UnicodeDecodeError):
         return data.decode()
     cut = ", or the range cuts a character" if request.offset or request.max_bytes else ""

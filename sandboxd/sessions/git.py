@@ -8,6 +8,7 @@ import re
 import stat
 from dataclasses import dataclass, field
 
+from sandboxd.errors import Unenforceable
 from sandboxd.paths import within
 
 _CONTROL = ("config", "config.worktree", "hooks", "commondir", "objects/info/alternates")
@@ -49,9 +50,7 @@ def read_layout(workspace: str) -> Layout:
 
 def identity() -> tuple[str, str] | None:
     """The name and address in the user's own git config."""
-    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    files = (f"{folder}/git/config", os.path.expanduser("~/.gitconfig"))
-    values = {key: value for file in files for key, value in _config(file)}
+    values = {key: value for file in _user_configs() for key, value in _config(file)}
     return (
         (values["user.name"], values["user.email"]) if {"user.name", "user.email"} <= values.keys() else None
     )
@@ -72,26 +71,50 @@ def _repository_of(workspace: str, gitdir: str) -> str:
 
 def _add_repository(layout: Layout, gitdir: str, work_tree: str) -> None:
     layout.protect += [f"{gitdir}/{name}" for name in _CONTROL]
-    _add_config(layout, f"{gitdir}/config", work_tree)
+    for file in (*_user_configs(), f"{gitdir}/config", f"{gitdir}/config.worktree"):
+        _add_config(layout, file, work_tree)
+    # A clone that was made a submodule keeps its repository in the work tree.
+    for key, path in _config(f"{work_tree}/.gitmodules"):
+        inner = os.path.realpath(f"{work_tree}/{path}")
+        if (
+            key == "submodule.path"
+            and inner.startswith(f"{work_tree}/")
+            and os.path.isfile(f"{inner}/.git/config")
+        ):
+            _check_size(layout, work_tree)
+            _add_repository(layout, f"{inner}/.git", inner)
     layout.landmarks.append(f"{gitdir}/worktrees")
     for linked in _subfolders(f"{gitdir}/worktrees"):
         layout.protect += [f"{linked}/{name}" for name in _WORKTREE_CONTROL]
         layout.protect += filter(os.path.isfile, [_pointer(f"{linked}/gitdir", linked)])
+        _add_config(
+            layout, f"{linked}/config.worktree", os.path.dirname(_pointer(f"{linked}/gitdir", linked))
+        )
         _add_modules(layout, f"{linked}/modules")
+    layout.landmarks.append(f"{work_tree}/.gitmodules")
     _add_modules(layout, f"{gitdir}/modules")
 
 
 def _add_modules(layout: Layout, folder: str) -> None:
     (layout.sealed if os.path.isdir(folder) else layout.protect).append(folder)
     for module in _subfolders(folder):
-        if len(layout.protect) + len(layout.sealed) > _MAX_PATHS:
-            raise OSError(f"{folder} holds too many submodules to protect")
+        _check_size(layout, folder)
         if not os.path.isfile(f"{module}/config"):  # a submodule's name may hold slashes
             _add_modules(layout, module)
             continue
         work_tree = _work_tree(module)
         layout.protect += [f"{work_tree}/.git"] * bool(work_tree)
         _add_repository(layout, module, work_tree or module)
+
+
+def _check_size(layout: Layout, folder: str) -> None:
+    if len(layout.protect) + len(layout.sealed) > _MAX_PATHS:
+        raise Unenforceable(f"{folder} holds too many submodules to protect")
+
+
+def _user_configs() -> list[str]:
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return [f"{folder}/git/config", os.path.expanduser("~/.gitconfig")]
 
 
 def _add_config(layout: Layout, file: str, work_tree: str) -> None:

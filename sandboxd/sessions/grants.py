@@ -2,6 +2,7 @@
 
 import os
 import site
+import stat
 import sys
 from dataclasses import dataclass, field
 from functools import cache
@@ -36,19 +37,30 @@ class Ceiling:
         hidden = [settings.state_dir, default_state_dir(), cache_dir(), *settings.hide, *secrets]
         self._own = _guards([*_own_code(), *settings.protect], hidden)
 
-    def grants(self, policy: Policy, workspace: str, writable: bool) -> list[Grant]:
-        write = outermost(policy.filesystem.write) if writable else []
-        read = outermost(policy.filesystem.read + policy.filesystem.write)
-        grants = [self._grant(path, True) for path in write]
-        grants += [self._grant(path, False) for path in read if not within(path, *write)]
-        return [grant for grant in grants if grant.writable or not within(grant.target, workspace)]
+    def grants(self, policy: Policy, workspace: str, layout: git.Layout, writes: bool) -> list[Grant]:
+        """A path beneath a wider grant gets nothing that the wider one would not have given it."""
+        paths, guards = policy.filesystem, self._own + _asked(policy, workspace, layout)
+        write = [self._grant(path, guards, True) for path in outermost(paths.write if writes else [])]
+        if paths.workspace == "read":
+            write = [
+                grant
+                for grant in write
+                if not within(grant.source, workspace) or self._opens(grant, workspace)
+            ]
+        covered = [workspace, *(grant.target for grant in write)]
+        read = [path for path in outermost(paths.read + paths.write) if not within(path, *covered)]
+        grants = write + [self._grant(path, guards, False) for path in read]
+        if paths.workspace == "read":  # under any other name that it has, too
+            holders = (g for g in write if g.source != g.target and within(workspace, g.source))
+            grants += [Grant(workspace, grant.target + workspace[len(grant.source) :]) for grant in holders]
+        if layout.outside:
+            grants.append(Grant(layout.outside, layout.outside, writes and paths.workspace == "write"))
+        return grants
 
     def watch(self, policy: Policy, workspace: str, layout: git.Layout, changeable: list[str]) -> Watch:
         """Guards for a guest that can write to the `changeable` folders."""
-        paths = policy.filesystem
-        hide, protect = ([f"{workspace}/{path}" for path in each] for each in (paths.hide, paths.protect))
         # A link in the workspace may be a sandbox's, so it guards nothing outside.
-        asked = [g for g in _guards(protect + layout.protect, hide) if within(g.path, workspace, *changeable)]
+        asked = [g for g in _asked(policy, workspace, layout) if within(g.path, workspace, *changeable)]
         return Watch(
             [
                 guard
@@ -61,16 +73,47 @@ class Ceiling:
             ),
         )
 
-    def _grant(self, path: str, writable: bool) -> Grant:
+    def _grant(self, path: str, guards: list[Guard], writable: bool) -> Grant:
         root = max((root for root in self._real if within(path, root)), key=len)
         source = self._real[root] + path[len(root) :]
+        above = [guard for guard in guards if within(os.path.dirname(source), guard.path)]
+        if any(guard.hidden for guard in above):
+            raise ExceedsCeiling(f"filesystem: {path} lies in a folder that is hidden from every sandbox")
         if trace(source)[0]:
             raise ExceedsCeiling(
                 f"filesystem: {path} passes through a link, which could lead out of the ceiling"
             )
         if not os.path.exists(source):
             raise BadRequest(f"filesystem: {path} does not exist on the node")
-        return Grant(source, path, writable)
+        if os.geteuid() == 0:
+            _check_owners(self._real[root], source, within(root, *self.policy.filesystem.write))
+        return Grant(source, path, writable and not above)
+
+    def _opens(self, grant: Grant, workspace: str) -> bool:
+        """Whether the operator made this very part of a read-only workspace writable."""
+        paths = self.policy.filesystem
+        parts = [self._real[path] for path in paths.write if within(self._real[path], workspace)]
+        return paths.workspace == "read" and within(grant.source, *parts)
+
+
+def _check_owners(root: str, path: str, writable: bool) -> None:
+    """Under root a grant is used as its owner, except a system folder, which is read as anyone would."""
+    top = os.stat(root)
+    as_anyone = not writable and top.st_uid == 0 and top.st_mode & stat.S_IROTH
+    while path != root:
+        status = os.lstat(path)
+        needed = stat.S_IROTH | (stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else 0)
+        if status.st_uid != top.st_uid or (as_anyone and ~status.st_mode & needed):
+            raise ExceedsCeiling(
+                f"filesystem: {path} is closed or another user's; the ceiling must name it itself"
+            )
+        path = os.path.dirname(path)
+
+
+def _asked(policy: Policy, workspace: str, layout: git.Layout) -> list[Guard]:
+    paths = policy.filesystem
+    hide, protect = ([f"{workspace}/{path}" for path in each] for each in (paths.hide, paths.protect))
+    return _guards(protect + layout.protect, hide)
 
 
 def _resolve_grant(path: str, writable: list[str]) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Oversee = Callable[[Act, Callable[[], None]], AbstractAsyncContextManager[None]]
 ANSWER_SECONDS = 60
 MAX_DENIALS = 20
+_LOOK_SECONDS = 0.5
 _MAX_OWNERS = 1 << 16
 log = logging.getLogger("sandboxd")
 
@@ -52,6 +53,7 @@ class Guest:
         self._unreported: list[dict[str, Any]] = []
         self._owners: dict[tuple[str, ...], int] = {}
         self._last_command: Act | None = None
+        self._following: asyncio.Task[None] | None = None
         self._proxy: Proxy | None = None
         self.channel = Channel(self._on_connection, self._on_lost)
 
@@ -74,6 +76,7 @@ class Guest:
             roots=[view.home, *view.roots],
             env=env | view.env | passed | policy.env.set,
             counters=view.counters,
+            max_processes=policy.limits.processes,
             proxy_password=view.proxy_password,
             online=bool(policy.network.allow),
             gitconfig=gitconfig,
@@ -151,8 +154,42 @@ class Guest:
     def undo_changes(self) -> None:
         """Set aside what the sandbox did to guarded paths, if it could have done anything."""
         if self.suspect and (changed := self.warden.changed()):
+            # A repository or worktree that appears during a command is that command's own, and stays open.
+            if not any(act.action in ("exec", "unpack") for act in self.calls.values()):
+                changed = [path for path in changed if path not in self.warden.watch.landmarks]
             self._unreported += self.warden.undo(changed)
         self.suspect = self.suspect and not self.is_idle
+
+    def finish(self, stream: Stream) -> None:
+        """A call is over. What it left running is followed until it ends."""
+        stream.close()
+        try:
+            self.undo_changes()
+        finally:
+            del self.calls[stream]
+        self.suspect = self.suspect and not self.is_idle
+        if self.has_processes and not (self._following or self.ending):
+            self._following = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> None:
+        watched = any(not guard.hidden for guard in self.warden.watch.guards)
+        try:
+            while self.has_processes:
+                started = self.commands_started
+                with contextlib.closing(self.open({"op": "await_idle"}, None)) as stream:
+                    while not stream.ended:
+                        with contextlib.suppress(TimeoutError):
+                            await asyncio.wait_for(stream.receive(), _LOOK_SECONDS if watched else None)
+                        self.undo_changes()
+                self.has_processes = started != self.commands_started or bool(self.channel.error)
+            self.last_used = time.monotonic()
+            self.undo_changes()
+        except SandboxError:  # the guest has ended, and that has a last look of its own
+            pass
+        except OSError as error:
+            self.end(GuestLost(f"a guarded path was changed, and cannot be set aside: {error.strerror}"))
+        finally:
+            self._following = None
 
     async def guard_anew(self, reloaded: bool = False) -> None:
         """Guard what the host has changed. Where a live guest cannot, this one ends."""
@@ -210,9 +247,8 @@ class Guest:
 
     def _on_connection(self, stream: Stream) -> None:
         if self._proxy is None:
-            from sandboxd.egress.proxy import (
-                Proxy,  # most embedded runs never need it, and it is slow to load
-            )
+            # Most embedded runs never need it, and it is slow to load.
+            from sandboxd.egress.proxy import Proxy
 
             self._proxy = Proxy(self.policy.network, self._egress, self.cell.view.proxy_password)
         self._proxy.serve(stream)

@@ -49,6 +49,7 @@ class Node:
         self.revoked: set[str] = set()
         self.draining = False
         self.commands: Counter[str] = Counter()
+        self._buffers = calls.Buffers()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @classmethod
@@ -98,7 +99,7 @@ class Node:
             with self._counted(caller.subject) if action == "exec" else _UNCOUNTED:
                 guest = await session.guest(scope, scope.key(request))
                 self.check_token(caller)
-                outcome = await Call(guest, act, exchange).run()
+                outcome = await Call(guest, act, exchange, self._buffers).run()
         except BaseException as error:
             outcome = describe(error, action) if isinstance(error, OSError) else error
             raise outcome from error.__cause__
@@ -238,6 +239,7 @@ class Node:
         def check() -> None:
             self._check_manages(caller, session.policy, "change")
             act.policy = session.scope(caller, spec.policy).policy
+            session.grants(act.policy)  # a narrowing is for good, so a guest must be able to start under it
 
         async with self.overseen(act, check):
             record.policy = intersect(Policy.parse(record.policy), *wishes).to_wire()

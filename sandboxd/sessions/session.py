@@ -161,9 +161,7 @@ class Session:
         host, policy, (name, writes) = self._host, scope.policy, key
         writable = writes and policy.filesystem.workspace == "write"
         home, tmp, var_tmp = host.store.private_folders(self.id, name)
-        grants = host.ceiling.grants(policy, self.folder, writes)
-        if outside := self._layout().outside:
-            grants.append(Grant(outside, outside, writable))
+        grants = self.grants(policy, writes)
         changeable = [self.folder] * writable + [grant.source for grant in grants if grant.writable]
 
         def look(elders: list[Warden]) -> Warden:
@@ -198,6 +196,9 @@ class Session:
             raise
         self.guests[key], self.enforced = guest, guest.cell.enforced
         return guest
+
+    def grants(self, policy: Policy, writes: bool = True) -> list[Grant]:
+        return self._host.ceiling.grants(policy, self.folder, self._layout(), writes)
 
     def _layout(self) -> git.Layout:
         return git.read_layout(self.folder) if self.on_host else git.Layout()

@@ -77,9 +77,8 @@ def test_1_nothing_changes_outside_the_grants(flavour, start, scratch, unconfine
         assert facts_of(folder) != before, command
 
 
-def test_1_no_owner_changes_outside_the_grants(flavour, start, scratch, unconfined):
-    if not flavour.root:
-        pytest.skip("only root could give a file away")
+@pytest.mark.backends("linux-root", "landlock-root", "container")
+def test_1_no_owner_changes_outside_the_grants(start, scratch, unconfined):
     (scratch / "file").touch()
     session = start(profile=f'[filesystem]\nread = ["{scratch}"]\n').client().session()
     session.shell(f"chown 4321:4321 {scratch}/file")

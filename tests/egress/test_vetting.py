@@ -77,3 +77,8 @@ def test_a_host_has_one_spelling():
 def test_an_ambiguous_host_is_no_host(authority):
     with pytest.raises(ValueError, match="is not"):
         Destination.parse(authority, 443)
+
+
+def test_narrowing_a_star_to_the_nodes_own_address_does_not_open_it():
+    with pytest.raises(Denied):
+        vet([f"{OWN}:443"], OWN, None)

@@ -1,6 +1,7 @@
 import io
 import os
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -185,3 +186,49 @@ def test_an_uploaded_archive_may_be_compressed_and_must_be_whole(daemon, session
         assert daemon.http("PUT", route, broken).code == "bad_request"
     assert daemon.http("PUT", route, buffer.getvalue()).status == 200
     assert session.readdir("in") == ["a", "b"]
+
+
+@pytest.mark.native
+def test_concurrent_appends_all_land_whole(session):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda letter: session.write("log", letter * (1 << 20), append=True), "abcd"))
+    text = session.read("log")
+    assert sorted(text[at : at + (1 << 20)] for at in range(0, len(text), 1 << 20)) == [
+        c * (1 << 20) for c in "abcd"
+    ]
+
+
+@pytest.mark.native
+def test_pull_spares_the_users_own_links_hooks_and_config(session, scratch):
+    (scratch / ".git" / "hooks").mkdir(parents=True)
+    (scratch / ".git" / "config").write_text("mine")
+    (scratch / "notes").write_text("mine")
+    (scratch / "shared").symlink_to("../shared")
+    session.push(scratch)
+    assert session.pull(".", scratch) == []
+    session.shell("echo x | tee -a .git/config .git/hooks/pre-commit .git/HEAD; ln -sf ../out notes")
+    assert session.pull(".", scratch) == [".git/config", ".git/hooks/pre-commit", "notes"]
+    assert [(scratch / name).read_text() for name in (".git/config", "notes", ".git/HEAD")] == [
+        "mine",
+        "mine",
+        "x\n",
+    ]
+    assert sorted(os.listdir(scratch)) == [".git", "notes", "shared"] and not os.listdir(
+        scratch / ".git/hooks"
+    )
+
+
+@pytest.mark.native
+def test_odd_requests_get_a_clear_answer(session):
+    session.shell("mkdir q; mkfifo q/pipe; truncate -s 32M nuls; printf 'foo\\nbar\\n' > text")
+    for call, error in [
+        (lambda: session.glob("{a,b}" * 2000), errors.BadRequest),
+        (lambda: session.move("q", "q/a/b"), errors.BadRequest),
+        (lambda: session.read("nuls"), errors.TooLarge),
+        (lambda: session.call({"op": "ps", **dict.fromkeys(map(str, range(100)))}), errors.BadRequest),
+    ]:
+        with pytest.raises(error):
+            call()
+    assert session.readdir("q") == ["pipe"]
+    assert [session.grep(pattern)[0].line for pattern in (r"foo(?!\s)", r"(?<!\s)bar", r"\Abar")] == [1, 2, 2]
+    assert session.exec(["-c"]).exit_code == 127

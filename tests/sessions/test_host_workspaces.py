@@ -209,3 +209,41 @@ def test_a_ceilings_grant_cannot_be_redirected_from_the_workspace(scratch):
     os.symlink(scratch, scratch / "w" / "data")
     with pytest.raises(errors.ExceedsCeiling, match="a link that a sandbox can change"):
         sandboxd.local(scratch / "w", profile={"filesystem": {"read": [f"{scratch}/w/data"]}})
+
+
+def test_a_submodule_with_its_repository_in_the_work_tree_is_guarded(start, scratch, host):
+    host(f"{REPOSITORY.format('w')}; {REPOSITORY.format('w/libs/sub')}; cd w; touch libs/a")
+    host("cd w; git submodule -q add ./libs/sub libs/sub; git add .; git commit -qm sub")
+    before = (scratch / "w/libs/sub/.git/config").read_text()
+    session = start("--workspace", scratch / "w").client().session()
+    session.shell("echo '# planted' >> libs/sub/.git/config")
+    assert (scratch / "w/libs/sub/.git/config").read_text() == before
+
+
+@pytest.mark.backends("linux")
+def test_files_move_freely_through_the_folder_above_a_guard(start, scratch, host):
+    host("mkdir src; touch src/a src/.env")
+    session = start("--workspace", scratch, profile='filesystem.hide = ["src/.env"]\n').client().session()
+    assert session.exec(["python3", "-c", "import os; os.rename('src/a', 'a')"]).exit_code == 0
+    assert session.shell("mv src other").exit_code == 1
+
+
+@pytest.mark.backends("linux")
+def test_a_repository_made_beside_a_running_server_is_guarded_and_a_commands_own_is_not(start, scratch, host):
+    session = start("--workspace", scratch).client().session()
+    session.shell("git init -q")
+    assert session.shell("git config a.b c && rm -r .git").exit_code == 0
+    session.spawn("sleep 300")
+    host("git init -q")
+    assert session.shell("git config a.b c").exit_code != 0
+
+
+def test_a_background_process_is_watched_with_no_call_and_only_while_it_runs(start, scratch, host):
+    session = start("--workspace", scratch, profile='filesystem.protect = ["Makefile"]\n').client().session()
+    process = session.spawn("sleep 0.1; echo planted > Makefile; read -r _")
+    eventually(lambda: list(scratch.glob("Makefile.sandboxd-set-aside-*")))
+    process.input("\n")
+    process.wait()
+    session.exists(".")
+    host("echo mine > Makefile")
+    assert session.read("Makefile") == "mine\n"

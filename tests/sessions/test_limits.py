@@ -47,11 +47,23 @@ def test_a_fork_storm_is_stopped_and_the_next_command_works(client, session):
         assert small.shell("echo next").stdout == "next\n"
 
 
+def test_a_later_command_is_not_blamed_for_what_ran_in_the_background(client):
+    with client.create(policy={"limits": {"memory": "160MiB", "processes": 40}}) as session:
+        server = session.spawn("sleep 300 & sleep 300 & wait")
+        session.shell(f"({HOG}; touch over) >/dev/null 2>&1 &")
+        eventually(lambda: session.exists("over"))
+        assert session.shell("false").limit is None
+        if mechanism(session, "processes").startswith("cgroup"):
+            session.shell(STORM)
+        assert server.wait(0).running
+
+
 def test_nproc_agrees_with_cpus(client):
     with client.create(policy={"limits": {"cpus": 1}}) as session:
         assert session.shell("nproc").stdout == "1\n"
 
 
+@pytest.mark.backends("linux-root", "landlock-root", "container")
 def test_a_cpu_quota_binds(client):
     with client.create(policy={"limits": {"cpus": 0.2}}) as session:
         if not mechanism(session, "cpus").startswith("cgroup"):

@@ -1,5 +1,7 @@
 """A narrower token or call gets a guest of its own, so that the kernel enforces the narrowing."""
 
+import os
+
 import pytest
 
 from sandboxd import errors
@@ -121,3 +123,43 @@ def test_os_hardened_turns_ptrace_off(session):
     trace_me = ["python3", "-c", "import ctypes; print(ctypes.CDLL(None).ptrace(0, 0, 0, 0))"]
     assert session.exec(trace_me).stdout == "0\n"
     assert session.narrow({"extends": "os_hardened"}).exec(trace_me).stdout == "-1\n"
+
+
+@pytest.mark.backends("linux")
+def test_a_path_beneath_a_grant_gets_no_more_than_the_grant(flavour, start, scratch):
+    (scratch / "w" / "sub").mkdir(parents=True)
+    (scratch / "w" / "kept" / "in").mkdir(parents=True)
+    flavour.own(scratch)
+    profile = f'[filesystem]\nwrite = ["{scratch}"]\nprotect = ["kept"]\n'
+    daemon = start("--workspace", scratch / "w", "--state-dir", scratch / "state", profile=profile)
+    session = daemon.client().session()
+    with pytest.raises(errors.ExceedsCeiling, match="hidden"):
+        session.narrow({"filesystem": {"write": [], "read": [f"{scratch}/state/keys"]}}).shell("true")
+    reader = session.narrow({"filesystem": {"workspace": "read"}})
+    for handle, folder in ((reader, "w"), (reader, "w/sub"), (session, "w/kept/in")):
+        handle.narrow({"filesystem": {"write": [f"{scratch}/{folder}"]}}).shell(f"touch {scratch}/{folder}/f")
+    assert not list(scratch.glob("w/**/f"))
+
+
+@pytest.mark.backends("linux-root", "landlock-root")
+def test_naming_a_closed_or_foreign_part_of_a_grant_does_not_open_it(start, scratch):
+    for name, mode in (("closed", 0o700), ("foreign", 0o755), ("open", 0o755)):
+        (scratch / name).mkdir(mode)
+    os.chown(scratch / "foreign", 4321, 4321)
+    client = start(profile=f'[filesystem]\nread = ["{scratch}"]\n').client()
+    client.create(policy={"filesystem": {"read": [f"{scratch}/open"]}})
+    for name in ("closed", "foreign"):
+        with pytest.raises(errors.ExceedsCeiling, match="must name it itself"):
+            client.create(policy={"filesystem": {"read": [f"{scratch}/{name}"]}})
+
+
+@pytest.mark.native
+def test_a_single_file_can_be_granted_and_a_narrowing_that_cannot_start_is_refused(start, scratch):
+    (scratch / "d").mkdir()
+    (scratch / "one").write_text("a longer text")
+    session = start(profile=f'[filesystem]\nwrite = ["{scratch}/one", "{scratch}/d"]\n').client().session()
+    session.write(f"{scratch}/one", "short")
+    for wish in ({"hide": ["a" * 300]}, {"write": [f"{scratch}/d/missing"]}):
+        with pytest.raises(errors.BadRequest):
+            session.update(policy={"filesystem": wish})
+    assert session.read(f"{scratch}/one") == (scratch / "one").read_text() == "short"

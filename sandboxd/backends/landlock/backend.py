@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from sandboxd import data
-from sandboxd.backends import helpers
+from sandboxd.backends import helpers, launching
 from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, View, refuse_containers
 from sandboxd.backends.landlock import identity
 from sandboxd.backends.linux.cgroups import Cgroups, Group
@@ -35,7 +35,7 @@ class LandlockBackend(Backend):
     def __init__(self, options: Options) -> None:
         self._switches = identity.can_switch()
         self.cgroups = Cgroups(options.visitor)
-        self.server = helpers.ForkServer("sandboxd.backends.landlock.confine", "landlock", "pyseccomp")
+        self.server = launching.fork_server(self.name)
         self._abi = options.landlock_abi or 1 << 16
 
     async def start(self, plan: Plan) -> Cell:

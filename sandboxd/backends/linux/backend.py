@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from sandboxd.backends import helpers
+from sandboxd.backends import helpers, launching
 from sandboxd.backends.base import (
     FILES,
     HOME,
@@ -50,7 +50,7 @@ class LinuxBackend(Backend):
         self._options = options
         self._job = "privileged" if is_privileged() else "unprivileged"
         self.cgroups = Cgroups(options.visitor)
-        self.server = helpers.ForkServer("sandboxd.backends.linux.confine", "landlock", "pyseccomp")
+        self.server = launching.fork_server(self.name)
 
     async def start(self, plan: Plan) -> Cell:
         refuse_containers(plan.policy)

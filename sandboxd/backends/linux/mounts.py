@@ -5,7 +5,6 @@ can redirect neither what is mounted nor where.
 """
 
 import contextlib
-import ctypes
 import os
 import stat
 import struct
@@ -16,6 +15,7 @@ from sandboxd.backends.linux.syscalls import AT_EMPTY_PATH, AT_RECURSIVE, open_e
 HOST = "/.host"  # the old root, until `seal`
 _OWN = "/.sandboxd"
 _VEIL_FILE, _VEIL_FOLDER = f"{_OWN}/hidden", f"{_OWN}/hidden.d"
+_PINS = f"{_OWN}/pins"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
@@ -30,7 +30,6 @@ _HARDWARE = ("/sys/devices/system/cpu", "/sys/kernel/mm/transparent_hugepage")
 READ_ONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
 _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x4000, 0x40000, 2
 _ATTR_IDMAP, _OPEN_TREE_CLONE, _MOVE_MOUNT_BY_DESCRIPTORS = 0x100000, 1, 0x44
-_STATX_ATTR_MOUNT_ROOT = 0x2000
 
 
 def start_root(system: list[str]) -> None:
@@ -52,6 +51,7 @@ def start_root(system: list[str]) -> None:
     for name, target in _DEVICE_LINKS.items():
         os.symlink(target, f"/dev/{name}")
     os.makedirs(_VEIL_FOLDER, 0)
+    os.mkdir(_PINS, 0)
     os.mknod(_VEIL_FILE, stat.S_IFREG)
 
 
@@ -107,12 +107,11 @@ def cover(guards: Iterable[tuple[str, bool]], roots: list[str]) -> None:
         os.close(handle)
         while (path := os.path.dirname(path)) != "/" and path not in roots:
             parents.add(path)
-    # Else the folder above could be moved away and made again. Deepest first, so each copy holds the last.
-    for parent in sorted(parents, reverse=True):
-        handle = open_exact(parent)
-        if not os.fstatvfs(handle).f_flag & os.ST_RDONLY and not _is_mount_point(handle):
-            attach(copy_tree(handle, 0), parent)
-        os.close(handle)
+    # Else a folder above could be moved away and made again. It is enough to be a mount point anywhere in the
+    # namespace, and doing that in plain sight would break rename and link across the folder.
+    for parent in parents:
+        bind(parent, _PINS, READ_ONLY)
+        bind(_VEIL_FOLDER, _PINS, READ_ONLY)
 
 
 def seal() -> None:
@@ -146,9 +145,3 @@ def _mount_point(path: str, folder: bool) -> int:
         os.mknod(name, stat.S_IFREG | 0o444, dir_fd=parent)
     os.close(parent)
     return open_exact(path)
-
-
-def _is_mount_point(handle: int) -> bool:
-    status = ctypes.create_string_buffer(256)
-    syscall("statx", handle, "", AT_EMPTY_PATH, 0, status)
-    return bool(struct.unpack_from("Q", status, 8)[0] & _STATX_ATTR_MOUNT_ROOT)

@@ -8,7 +8,7 @@ import sys
 from functools import cache
 
 from sandboxd import data
-from sandboxd.backends import helpers
+from sandboxd.backends import launching
 from sandboxd.backends.seatbelt.rules import TABLE, Rules
 from sandboxd.errors import Unenforceable
 
@@ -26,7 +26,7 @@ def system_folders() -> list[str]:
 def confined(rules: Rules, module: str) -> list[str]:
     """The command that runs `module.main()` under the rules."""
     rules.allow_listing(os.path.dirname(data.PACKAGE))  # import finds a package by listing the folder above
-    _, *words = helpers.helper_command(module)
+    _, *words = launching.helper_command(module)
     # Not a virtualenv's own name for the interpreter, which would make it read that virtualenv.
     return [SANDBOX_EXEC, *rules.arguments(), os.path.realpath(sys.executable), "-B", *words]
 
