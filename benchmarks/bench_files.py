@@ -78,7 +78,8 @@ def _huge(report, node, folder):
             file.write(os.urandom(MIB))
     command = servers.command_on(servers.ours(node), node.client().create().id)
     quiet = interleave({"quiet": command})["quiet"]
-    prelude = f"import sandboxd; s = sandboxd.Client({node.url!r}, {node.token!r}).session(); s.exists('.'); print(); input()"
+    prelude = f"import sandboxd; s = sandboxd.Client({node.url!r}, {node.token!r}).session()"
+    prelude += "; s.exists('.'); print(); input()"
     for name, work in [
         ("a 1 GiB round trip", f"s.upload('{folder}/huge', 'huge'); s.download('huge', '{folder}/back')"),
         ("a flood of output", "[None for _ in s.stream('yes | head -c 1G')]; s.shell('yes | head -c 1G')"),

@@ -100,7 +100,7 @@ SEEDS = {
         "bücher.example".encode(),
     ],
     policy: [
-        b'{"extends": "online", "ops": ["read"], "limits": {"memory": "1GiB", "timeout": "1h30m", "cpus": 0.5}}',
+        b'{"extends": "online", "ops": ["read"], "limits": {"memory": "1g", "timeout": "1h", "cpus": 0.5}}',
         b'{"filesystem": {"read": ["/a/../b"], "hide": [".env"]}, "env": {"pass": ["A"], "set": {"B": "c"}}}',
         b'{"network": {"allow": ["*"], "credentials": [{"host": "example.com", "env": "A"}]}}',
         b'{"rules": [{"decision": "ask", "command": "git push"}, {"decision": "deny", "path": "a/*"}]}',

@@ -1,6 +1,6 @@
 """Mixed work from 64 clients, while guests are killed, clients vanish and the daemon is restarted.
 
-Every answer is checked against what its own client sent, and every acknowledged write against what is read later.
+Each answer is checked against what its client sent, and each acknowledged write against what is read later.
 """
 
 import asyncio
@@ -149,9 +149,7 @@ async def soak(daemon, seconds):
             statistics.median(sample[column] for sample in part)
             for part in (lives[-1][quarter : 2 * quarter], lives[-1][-quarter:])
         )
-        print(
-            f"the daemon's {name}, in the second and the last quarter of its last life: {early:.0f}, {late:.0f}"
-        )
+        print(f"the daemon's {name}, midway through its last life and at the end: {early:.0f}, {late:.0f}")
         assert late <= early * 1.15
 
 

@@ -39,9 +39,8 @@ def contents(folder, names):
 def test_gits_control_files_stay_while_commit_works(start, scratch, host):
     host(f"{REPOSITORY.format('library')}; {REPOSITORY.format('w')}; cd w")
     host("cd w; git -c protocol.file.allow=always submodule -q add ../library lib/sub; git commit -qm sub")
-    host(
-        "cd w; mkdir .husky; touch shared.cfg; git config core.hooksPath .husky; git config include.path ../shared.cfg"
-    )
+    host("cd w; mkdir .husky; git config core.hooksPath .husky")
+    host("cd w; touch shared.cfg; git config include.path ../shared.cfg")
     workspace = scratch / "w"
     guarded = [
         *(f".git/{name}" for name in ("config", "hooks/pre-commit", "commondir", "config.worktree")),
@@ -162,9 +161,8 @@ def test_hide_holds_through_the_hosts_changes(start, scratch, host):
         return "secret" in session.shell(tries).stdout or session.grep("secret") or b"secret" in archive
 
     assert not leaks()
-    host(
-        "echo secret > new; mv new conf/real; echo secret > conf/later; rm -r keys; mkdir keys; echo secret > keys/k"
-    )
+    host("echo secret > new; mv new conf/real; echo secret > conf/later")
+    host("rm -r keys; mkdir keys; echo secret > keys/k")
     assert not leaks()
     session.shell("chmod 0 conf")
     session.destroy()

@@ -27,7 +27,8 @@ def test_a_read_only_token_cannot_write_or_reach_the_wider_guest(daemon, session
         "chmod 600 f",
         f"cat {home}/p",
         f"cat {tmp}/p",
-        f"grep -q create_server /proc/{pid}/cmdline && grep -q HOME /proc/{pid}/environ && kill -0 {pid} && [ {pid} != $$ ]",
+        f"grep -q HOME /proc/{pid}/environ && [ {pid} != $$ ] && grep -q create_server /proc/{pid}/cmdline",
+        f"[ {pid} != $$ ] && kill -0 {pid}",
         f"echo > /dev/tcp/127.0.0.1/{port}",
     ):
         assert reader.shell('eval "$PROBE"', env={"PROBE": probe}).exit_code != 0, probe

@@ -152,9 +152,11 @@ def test_a_change_that_keeps_coming_is_never_adopted(repository):
 def test_a_sibling_does_not_adopt_a_change(repository):
     session, config = repository
     before, sibling = config.read_text(), session.narrow({"limits": {"memory": "1GiB"}})
-    session.spawn("until [ -e go ]; do sleep 0.02; done; echo '# planted' >> .git/config")
+    session.spawn(
+        "until [ -e go ]; do sleep 0.02; done; echo '# planted' >> .git/config; touch went; sleep 300"
+    )
     config.parents[1].joinpath("go").touch()
-    eventually(lambda: config.read_text() != before)
+    eventually(config.parents[1].joinpath("went").exists)
     sibling.spawn("sleep 300")
     for each in (session, sibling):
         each.shell("true")
