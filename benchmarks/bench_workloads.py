@@ -16,8 +16,8 @@ PREPARE = f"""
 cp -r {sysconfig.get_path("stdlib")}/test tree 2>/dev/null || cp -r {sysconfig.get_path("stdlib")} tree
 git init -q; git add .; git -c user.name=t -c user.email=t@example.com commit -qm all
 mkdir c py
-for n in $(seq 20); do printf '#include <stdio.h>\\nint f%s(void) {{ return puts("x"); }}\\n' $n > c/$n.c; done
-for n in $(seq 300); do echo "def test_$n(tmp_path): (tmp_path / 'f').touch()"; done > py/test_it.py
+for n in $(seq 20); do printf '#include <stdio.h>\\nint f%s() {{ return puts("x"); }}\\n' $n > c/$n.c; done
+for n in $(seq 300); do echo "def test_$n(tmp_path): tmp_path.touch()"; done > py/test_it.py
 sleep 1; git status
 """
 WORK = {

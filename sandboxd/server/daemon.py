@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -81,6 +82,7 @@ async def serve(config: Config, load: Callable[[], Config]) -> None:
         reloading = asyncio.create_task(_reload_on(signals.reload, reloader, metrics, manager))
         urls = [listeners.url_of(listener, bool(door.tls)) for listener in sockets]
         manager.notify(READY=1, STATUS=_announce(node, tokens, urls))
+        gc.freeze()  # what is loaded by now stays, so no collection need walk it
         await signals.stop.wait()
 
         reloading.cancel()
