@@ -9,11 +9,11 @@ run: $(VENV)/.base
 	$(BIN)/sandbox exec 'echo "Hello from $$(uname -n), as uid $$(id -u)"; touch /usr/escape || echo "Confined."'
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest -n auto -m "not slow" --ignore tests/harnesses
+	$(BIN)/pytest -n auto -m "not slow"
 
 # Every backend and Landlock ABI, and what needs Docker, a browser, systemd or Kubernetes.
 test-slow: $(VENV)/.with-test $(VENV)/.with-kubernetes
-	$(BIN)/pytest -n auto -m slow --ignore tests/harnesses --timeout 900
+	$(BIN)/pytest -n auto -m slow --timeout 900
 
 test-harnesses: $(VENV)/.with-test $(VENV)/.with-harnesses
 	$(BIN)/pytest tests/harnesses

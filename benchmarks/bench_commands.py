@@ -7,12 +7,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import sandboxd
-from benchmarks import peers, servers
+from benchmarks import chart, peers, servers
 from benchmarks.harness import ECHO, Peer, daemon, interleave, medians
 from tests.conftest import open_folder
 from tests.rig.flavour import Flavour
 
 CONFINING = ("bubblewrap", "sandlock", "nono")
+OURS, PEER, UNCONFINED = "#1565c0", "#616161", "#bdbdbd"
+BARS = {
+    "embedded": ("sandboxd, embedded", OURS),
+    "http": ("sandboxd, over HTTP", OURS),
+    "client": ("sandboxd, Python client", OURS),
+    "bare": ("subprocess (unconfined)", UNCONFINED),
+    "swe-rex": ("SWE-ReX (unconfined)", UNCONFINED),
+    "nono_without_timeout": ("nono-py, with no timeout", PEER),
+    "nono": ("nono-py", PEER),
+    "sandlock": ("sandlock", PEER),
+    "bubblewrap": ("bubblewrap", PEER),
+}
 
 
 def run(report):
@@ -42,7 +54,7 @@ def run(report):
             rounds=60,
             batch=20,
         )
-        report.latencies = times
+        chart.draw([(label, times[name], colour) for name, (label, colour) in BARS.items()])
         fastest = min(CONFINING, key=times.get)
         for measure, ours, theirs, target in [
             (f"warm command over HTTP / {fastest}, the fastest confining peer", "http", fastest, 0.28),

@@ -13,7 +13,7 @@ import pytest
 
 import sandboxd
 from sandboxd import errors
-from tests.rig import eventually
+from tests.rig import eventually, need_programs
 from tests.rig.daemon import descendants, processes_named, run, unique_sleep
 
 pytestmark = pytest.mark.native
@@ -172,6 +172,7 @@ def test_an_embedded_session_that_is_never_closed_ends_with_its_process(scratch)
 
 
 def test_embedded_git_has_the_users_identity(scratch, monkeypatch):
+    need_programs("git")
     (scratch / "w").mkdir()
     (scratch / ".gitconfig").write_text('[user]\n  name = "A \\"B\\" C" # comment\n  email = a@example.com\n')
     monkeypatch.setenv("HOME", str(scratch))

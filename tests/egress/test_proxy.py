@@ -20,6 +20,7 @@ from tests.rig.web import Handler, serving
 
 @pytest.fixture
 def site(scratch):
+    need_programs("curl")
     (scratch / "site").mkdir()
     (scratch / "site" / "page").write_text("hello")
     return scratch / "site"

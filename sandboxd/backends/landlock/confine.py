@@ -16,13 +16,14 @@ from sandboxd.backends.forkserver import Job
 from sandboxd.backends.landlock import filters, loopback, supervisor
 from sandboxd.backends.linux import closed, landlock, privileges, seccomp
 from sandboxd.backends.linux.syscalls import open_exact
+from sandboxd.data import system_table
 from sandboxd.guest import main as guest
 from sandboxd.guest import trees
 
 Order = dict[str, Any]
 Rules = list[tuple[str, int]]
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts/ptmx")
-_FACTS = ("/proc", "/sys/devices/system/cpu", "/sys/kernel/mm/transparent_hugepage")
+_FACTS = ("/proc", *system_table("toolchains")["hardware"])
 # Once the supervisor has a call, no signal makes the caller repeat what may have been done.
 _WAIT_KILLABLE = 32
 

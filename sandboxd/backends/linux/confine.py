@@ -52,7 +52,7 @@ def _be_guest(daemon: socket.socket, privileged: bool, filters: dict[bool, bytes
     if not privileged:
         namespaces.map_self(_UID, _GID)
     namespaces.start_network()
-    mounts.start_root(_TABLE["system"])
+    mounts.start_root(_TABLE["system"] + _TABLE["hardware"])
     privileges.prefer_as_oom_victim()
     privileges.empty_bounding_set()
 

@@ -24,7 +24,6 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_HARDWARE = ("/sys/devices/system/cpu", "/sys/kernel/mm/transparent_hugepage")
 
 # mount(2) and mount_setattr(2) agree on these four.
 READ_ONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
@@ -39,7 +38,7 @@ def start_root(system: list[str]) -> None:
     os.mkdir(f"/tmp{HOST}")
     syscall("pivot_root", "/tmp", f"/tmp{HOST}")
     os.chdir("/")
-    for path in (*system, *_HARDWARE):
+    for path in system:
         if os.path.islink(HOST + path):
             os.symlink(os.readlink(HOST + path), path)
         elif os.path.isdir(HOST + path):
