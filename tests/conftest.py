@@ -45,8 +45,10 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
+    for item in list(items):
         flavour = getattr(item, "callspec", None) and item.callspec.params.get("flavour")
+        if flavour and any(part in item.nodeid for part in flavour.tested_elsewhere):
+            items.remove(item)
         if flavour and flavour.name not in QUICK:
             item.add_marker(pytest.mark.slow)
         for part, reason in flavour.gaps.items() if flavour else ():
@@ -103,8 +105,8 @@ def daemon(flavour, _shared_daemons):
 
 
 @pytest.fixture
-def start(flavour):
-    """Start a daemon of the test's own, with the arguments of `Daemon`."""
+def start(flavour, scratch):
+    """Start a daemon of the test's own, with the arguments of `Daemon`. It stops before `scratch` goes."""
     with contextlib.ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(
             Daemon(flavour, stack.enter_context(open_folder()), *flags, **options)

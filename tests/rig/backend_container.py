@@ -1,7 +1,5 @@
 """The flavour of the `container` backend: a Debian image on a private Docker engine."""
 
-import pytest
-
 from tests.rig.docker import DEBIAN
 from tests.rig.flavour import Flavour
 
@@ -14,8 +12,6 @@ class Container(Flavour):
 
     def require(self, request):
         super().require(request)
-        if any(case in request.node.name for case in ELSEWHERE):
-            pytest.skip("the image lacks this program")
         Container.engine = request.getfixturevalue("docker_engine")
         assert Container.engine.debian
 
@@ -26,4 +22,4 @@ class Container(Flavour):
         return super().env(home) | self.engine.env
 
 
-FLAVOURS = [Container("container", "container", root=True)]
+FLAVOURS = [Container("container", "container", root=True, tested_elsewhere=ELSEWHERE)]
