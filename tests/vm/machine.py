@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,17 @@ def download_kernel():
 
 def run(package, command, seconds):
     """The command's exit code. It runs as root in the checkout, and nothing that it writes is kept."""
+    for _ in range(2):
+        try:
+            return _boot(package, command, seconds)
+        except subprocess.CalledProcessError as error:
+            if error.returncode != -signal.SIGSEGV:
+                raise
+            print("QEMU itself crashed, which says nothing of the command, so it starts again", flush=True)
+    return _boot(package, command, seconds)
+
+
+def _boot(package, command, seconds):
     with tempfile.TemporaryDirectory(prefix="sbx-vm-") as name:
         folder = Path(name)
         _output("dpkg-deb", "--extract", package, folder / "package")
