@@ -9,6 +9,7 @@ ELSEWHERE = ("node_child_output", "cargo_from_the_home_folder", "runtimes_that_r
 
 class Container(Flavour):
     engine = None
+    tested_elsewhere = ELSEWHERE
 
     def require(self, request):
         super().require(request)
@@ -22,4 +23,4 @@ class Container(Flavour):
         return super().env(home) | self.engine.env
 
 
-FLAVOURS = [Container("container", "container", root=True, tested_elsewhere=ELSEWHERE)]
+FLAVOURS = [Container("container", "container", root=True)]

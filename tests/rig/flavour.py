@@ -19,7 +19,7 @@ class Flavour:
     landlock_abi: int | None = None
     # What it cannot do, as part of a test's id and the reason. Each such test must fail.
     gaps: dict = field(default_factory=dict, compare=False)
-    tested_elsewhere: tuple = ()
+    tested_elsewhere = ()
 
     def require(self, request):
         """Skip unless this machine can run it. `request` is pytest's, for the fixtures that it takes."""
