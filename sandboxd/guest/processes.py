@@ -33,7 +33,7 @@ class Process:
     ) -> None:
         self.id = f"p-{mark >> 44:x}-{mark & 0xFFFFFFF}"
         self.pid, self.mark, self.hits_before = child.pid, mark, hits
-        self.command = (request.get("command") or " ".join(request.get("argv", ())[:64]))[:1000]
+        self.command = (request.get("command") or " ".join((request.get("argv") or ())[:64]))[:1000]
         self.is_terminal = child.stderr is None
         self.started, self.started_unix = time.monotonic(), time.time()
         self.stdin = None if child.stdin is None else Sink(child.stdin)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, cast
@@ -141,6 +142,6 @@ async def read_body(request: web.Request) -> bytes | bytearray:
 def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
     """No text at all is an empty object."""
     try:
-        return from_json(text.removeprefix(b"\xef\xbb\xbf") if type(text) is bytes else text) if text else {}
+        return from_json(text if isinstance(text, str) else text.removeprefix(BOM_UTF8)) if text else {}
     except ValueError as error:
         raise BadRequest(f"{what} is not valid JSON: {error}") from None
