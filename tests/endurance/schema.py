@@ -10,13 +10,19 @@ from pathlib import Path
 from tests.conftest import NATIVE, open_folder
 from tests.rig.daemon import Daemon
 
+HOOKS = (
+    'import schemathesis\nschemathesis.serializer.alias("application/x-tar", "application/octet-stream")\n'
+)
 CONFIG = """
+hooks = "hooks.py"
+
 [parameters]
 "path.id" = "default"
 """
 
 with open_folder() as folder, Daemon(NATIVE, folder, profile='limits.timeout = "2s"\n') as daemon:
     (folder / "schemathesis.toml").write_text(CONFIG)
+    (folder / "hooks.py").write_text(HOOKS)
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{daemon.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {daemon.new_token('--admin')}"]
     command += [
@@ -27,6 +33,6 @@ with open_folder() as folder, Daemon(NATIVE, folder, profile='limits.timeout = "
         "--seed",
         "1",
     ]
-    command += ["--phases", "coverage,fuzzing", "--request-timeout", "20"]
+    command += ["--phases", "coverage,fuzzing", "--request-timeout", "20", *sys.argv[1:]]
     code = subprocess.run(command, cwd=folder, timeout=1800).returncode
 sys.exit(code)
