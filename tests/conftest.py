@@ -77,10 +77,17 @@ def _own_environment():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _last():
+    """Set up before a test's other fixtures, and so undone after them."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
 @pytest.fixture
-def scratch():
-    with open_folder() as folder:
-        yield folder
+def scratch(_last):
+    """A folder that outlasts the test's daemons and sessions, which may be writing to it until they end."""
+    return _last.enter_context(open_folder())
 
 
 @pytest.fixture
@@ -105,8 +112,8 @@ def daemon(flavour, _shared_daemons):
 
 
 @pytest.fixture
-def start(flavour, scratch):
-    """Start a daemon of the test's own, with the arguments of `Daemon`. It stops before `scratch` goes."""
+def start(flavour):
+    """Start a daemon of the test's own, with the arguments of `Daemon`."""
     with contextlib.ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(
             Daemon(flavour, stack.enter_context(open_folder()), *flags, **options)
