@@ -133,6 +133,11 @@ class Backend(abc.ABC):
     async def close(self) -> None: ...
 
 
+def env_for(uid: int) -> dict[str, str]:
+    """As uid 0, tar would restore owners, which takes a capability or gives the files to strangers."""
+    return {"TAR_OPTIONS": "--no-same-owner"} if uid == 0 else {}
+
+
 def refuse_containers(policy: Policy) -> None:
     """For the backends that run the host's own programs."""
     if policy.image or policy.container.root or policy.container.runtime:

@@ -8,16 +8,26 @@ import sys
 from typing import Any
 
 from sandboxd import data
-from sandboxd.backends import helpers, launching
-from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, View, refuse_containers
+from sandboxd.backends import helpers, launching, shortcut
+from sandboxd.backends.base import (
+    Backend,
+    Cell,
+    Grant,
+    Guard,
+    Options,
+    Plan,
+    View,
+    env_for,
+    refuse_containers,
+)
 from sandboxd.backends.landlock import identity
+from sandboxd.backends.linux import root
 from sandboxd.backends.linux.cgroups import Cgroups, Group
 from sandboxd.backends.toolchains import TABLE, toolchains
 from sandboxd.errors import GuestLost, Unenforceable
 from sandboxd.paths import within
 
 _REMEDY = "use the linux or container backend (`sandboxd doctor` says how)"
-_MAX_TMPDIR = 64
 _GAPS = (
     "the host's processes can be listed, with their command lines, and so can its sockets",
     "a host file's existence, size, times and xattrs can be learnt from its path, and changes to it watched",
@@ -43,20 +53,18 @@ class LandlockBackend(Backend):
         user = identity.choose(plan) if self._switches else None
         uid = user.uid if user else os.geteuid()
         view, hidden, lost = _view(plan, user)
-        if uid == 0:  # else tar tries to restore owners, which takes a capability
-            view.env["TAR_OPTIONS"] = "--no-same-owner"
         group = self.cgroups.make(plan.session, plan.session_limits, plan.policy.limits)
         view.counters.update(group.counters())
-        if shortcut := _shortcut_to(plan.tmp, user):
-            view.env["TMPDIR"] = shortcut
+        link = shortcut.make(plan.tmp, user)
+        view.env.update(env_for(uid), TMPDIR=link or plan.tmp)
         lifeline, theirs = socket.socketpair()
         with theirs:
             channel = self.server.fork("guest", theirs.fileno())
-        cell = _Cell(self, channel, view, lifeline, group, hidden, shortcut)
+        cell = _Cell(self, channel, view, lifeline, group, hidden, link)
         try:
             if uid != plan.uid and "RLIMIT_NPROC" in group.order["rlimits"]:
                 group.order["rlimits"]["RLIMIT_NPROC"] += identity.tasks_beside(uid)
-            order = self._order(plan, view, user, group) | {"hidden": hidden, "shortcut": shortcut}
+            order = self._order(plan, view, user, group) | {"hidden": hidden, "shortcut": link}
             report, _ = await helpers.ask(channel, order)
         except BaseException:
             channel.close()
@@ -85,13 +93,11 @@ class LandlockBackend(Backend):
         }
 
     def _enforced(self, report: dict[str, Any], uid: int, own_uid: bool, lost: list[str]) -> dict[str, Any]:
-        limits, gaps = dict(self.cgroups.mechanisms), list(_GAPS)
+        limits, unlimited = root.limits_on(uid, self.cgroups.mechanisms)
+        gaps = [*_GAPS, *unlimited]
         if uid == 0:
             gaps.append("commands run as uid 0, with no capability, and can read root's statistics in /proc")
-        if uid == 0 and limits["processes"] == "rlimit":
-            limits["processes"] = "none"
-            gaps.append("the process limit does not bind uid 0 without a cgroup")
-        elif limits["processes"] == "rlimit" and not own_uid:
+        if limits["processes"] == "rlimit" and not own_uid:
             gaps.append("without a cgroup, the process limit also counts this user's other new processes")
         if not report["servers"]:
             gaps.append("a command cannot connect to its own TCP servers until `modprobe tcp_diag` is run")
@@ -119,20 +125,6 @@ def _refuse_policy(plan: Plan) -> None:
         )
 
 
-def _shortcut_to(tmp: str, user: identity.Identity | None) -> str:
-    """A short link to a deep folder, if one can be made: a Unix socket's path has room for 107 bytes."""
-    if len(os.fsencode(tmp)) <= _MAX_TMPDIR:
-        return ""
-    link = f"{os.path.realpath('/tmp')}/sandboxd-{os.urandom(6).hex()}"
-    try:
-        os.symlink(tmp, link)
-    except OSError:
-        return ""
-    if user:
-        os.lchown(link, *user)
-    return link
-
-
 def _view(plan: Plan, user: identity.Identity | None) -> tuple[View, list[str], list[str]]:
     """The view, the hidden paths that lie in it, and the toolchains that the user cannot reach."""
     granted = [
@@ -147,7 +139,7 @@ def _view(plan: Plan, user: identity.Identity | None) -> tuple[View, list[str], 
         )
     tools = toolchains([plan.workspace] * plan.on_host + [g.source for g in plan.grants if g.writable])
     folders = sorted({tool.source for tool in tools.grants if os.path.isdir(tool.source)})
-    env = tools.env(plan.home) | {"TMPDIR": plan.tmp}
+    env = tools.env(plan.home)
     if within(data.PACKAGE, *writable) or within(sys.prefix, *writable):
         env["PYTHONDONTWRITEBYTECODE"] = "1"  # else each new cache file there would be set aside
     view = View(
@@ -178,9 +170,9 @@ class _Cell(Cell):
         lifeline: socket.socket,
         group: Group,
         hidden: list[str],
-        shortcut: str,
+        link: str,
     ) -> None:
-        self.socket, self.view, self._shortcut = channel, view, shortcut
+        self.socket, self.view, self._link = channel, view, link
         self._backend, self._lifeline, self._group, self._hidden = backend, lifeline, group, hidden
 
     async def cover(self, guards: list[Guard]) -> bool:
@@ -198,6 +190,5 @@ class _Cell(Cell):
         if not finished:  # the supervisor was killed
             with self._backend.server.fork("sweep") as helper, contextlib.suppress(Unenforceable, GuestLost):
                 await helpers.ask(helper, {})
-            with contextlib.suppress(OSError):
-                os.unlink(self._shortcut)
+            shortcut.remove(self._link)
         await self._backend.cgroups.remove(self._group)

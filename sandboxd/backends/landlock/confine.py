@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sandboxd.backends import forkserver
+from sandboxd.backends import forkserver, shortcut
 from sandboxd.backends.forkserver import Job
 from sandboxd.backends.landlock import filters, loopback, supervisor
 from sandboxd.backends.linux import closed, landlock, privileges, seccomp
@@ -77,9 +77,7 @@ def _be_supervisor(daemon: socket.socket, fds: list[int]) -> None:
         supervisor.supervise(pid, lifeline, ours, handlers)
     finally:
         supervisor.end_all()
-        if order["shortcut"]:
-            with contextlib.suppress(OSError):
-                os.unlink(order["shortcut"])
+        shortcut.remove(order["shortcut"])
         os.write(lifeline, b".")
 
 

@@ -5,7 +5,8 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-from sandboxd.backends.base import UIDS, Plan
+from sandboxd.backends.base import Plan
+from sandboxd.backends.linux import root
 from sandboxd.errors import Unenforceable
 
 _NEEDED = 1 << 0 | 1 << 1 | 1 << 6 | 1 << 7  # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_SETGID and CAP_SETUID
@@ -29,11 +30,7 @@ class Identity(NamedTuple):
 
 
 def can_switch() -> bool:
-    """Whether this process can give each session a uid of its own."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    ranges = [line.split() for line in Path("/proc/self/uid_map").read_text().splitlines()]
-    mapped = any(first == "0" and int(count) >= UIDS.stop for first, _, count in ranges)
-    return os.geteuid() == 0 and mapped and int(status["CapEff"], 16) & _NEEDED == _NEEDED
+    return root.can_give_uids(_NEEDED)
 
 
 def choose(plan: Plan) -> Identity:

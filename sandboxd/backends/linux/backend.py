@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import re
 import signal
 import socket
-from pathlib import Path
 from typing import Any
 
 from sandboxd.backends import helpers, launching
@@ -20,26 +18,18 @@ from sandboxd.backends.base import (
     Options,
     Plan,
     View,
+    env_for,
     refuse_containers,
 )
+from sandboxd.backends.linux import root
 from sandboxd.backends.linux.cgroups import CONTROLLERS, Cgroups, Group
 from sandboxd.backends.toolchains import TABLE, toolchains
 from sandboxd.paths import within
 
-_CAP_SYS_ADMIN = 21
+_CAP_SYS_ADMIN = 1 << 21
 # By number, the same on every architecture: a Python built for an old glibc, as conda's is, lacks the call.
 _PIDFD_SEND_SIGNAL = 424
 _libc = ctypes.CDLL(None)
-
-
-def is_privileged() -> bool:
-    """Whether this process can give each session a uid of its own. Root in a container often cannot."""
-    effective = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
-    ranges = [
-        [int(word) for word in line.split()] for line in Path("/proc/self/uid_map").read_text().splitlines()
-    ]
-    mapped = any(first == 0 and count >= UIDS.stop for first, _, count in ranges)
-    return os.geteuid() == 0 and mapped and bool(int(effective, 16) >> _CAP_SYS_ADMIN & 1)
 
 
 class LinuxBackend(Backend):
@@ -48,7 +38,7 @@ class LinuxBackend(Backend):
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._job = "privileged" if is_privileged() else "unprivileged"
+        self._job = "privileged" if root.can_give_uids(_CAP_SYS_ADMIN) else "unprivileged"
         self.cgroups = Cgroups(options.visitor)
         self.server = launching.fork_server(self.name)
 
@@ -63,8 +53,7 @@ class LinuxBackend(Backend):
             channel.close()
             await self.cgroups.remove(group)
             raise
-        if report["uid"] == 0:  # else tar tries to restore owners, which takes a capability
-            view.env["TAR_OPTIONS"] = "--no-same-owner"
+        view.env.update(env_for(report["uid"]))
         return _Cell(self, channel, view, self._enforced(plan, report), handles, group)
 
     async def close(self) -> None:
@@ -125,14 +114,12 @@ class LinuxBackend(Backend):
         }
 
     def _enforced(self, plan: Plan, report: dict[str, Any]) -> dict[str, Any]:
-        abi, limits, gaps = report["landlock"], dict(self.cgroups.mechanisms), []
+        abi = report["landlock"]
+        limits, gaps = root.limits_on(report["uid"], self.cgroups.mechanisms)
         if abi < 9:
             gaps.append(
                 "a host's Unix socket that lies inside a grant can be reached (Landlock ABI 9 closes it)"
             )
-        if report["uid"] == 0 and limits["processes"] == "rlimit":
-            limits["processes"] = "none"
-            gaps.append("the process limit does not bind uid 0 without a cgroup")
         return {
             "namespaces": True,
             "landlock": abi if abi >= 2 else 0,

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 
-from sandboxd.backends import helpers
+from sandboxd.backends import helpers, shortcut
 from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, View, refuse_containers
 from sandboxd.backends.seatbelt import launch, proof
 from sandboxd.backends.seatbelt.rules import Rules
@@ -91,10 +91,9 @@ def layout(plan: Plan, short_tmp: str) -> tuple[View, Rules]:
 class _Cell(Cell):
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        # A socket's path holds 103 bytes, so TMPDIR is a short link to the guest's temp folder.
-        self._short_tmp = f"/tmp/sandboxd-{secrets.token_hex(8)}"
+        self._link = shortcut.make(plan.tmp)
         self._guest: subprocess.Popen[bytes] | None = None
-        self.view, self._rules = layout(plan, self._short_tmp)
+        self.view, self._rules = layout(plan, self._link or plan.tmp)
         self.enforced = {
             "seatbelt": True,
             "ownUid": False,
@@ -111,7 +110,6 @@ class _Cell(Cell):
         ):
             for end in (self.socket, self._theirs):  # macOS gives a socket pair 8 KiB
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW // 2)
-            os.symlink(self._plan.tmp, self._short_tmp)
             self._rules.allow_proxy(listener.getsockname()[1])
             self._guest = subprocess.Popen(
                 launch.confined(self._rules, "sandboxd.backends.seatbelt.inside"),
@@ -132,8 +130,7 @@ class _Cell(Cell):
         return {*self.view.locate(guards)} <= {*self.view.locate(self._plan.guards)}
 
     async def end(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._short_tmp)
+        shortcut.remove(self._link)
         if self._guest:
             try:
                 killing = asyncio.get_running_loop().run_in_executor(None, launch.kill_session, self._guest)
