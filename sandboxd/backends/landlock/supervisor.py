@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import threading
+from collections import deque
 from functools import partial
 
 from sandboxd.backends.landlock import metadata, shared_memory, terminals
@@ -75,10 +76,15 @@ def _answer(listener: int, by_name: dict[str, Handler], guest: int) -> None:
     handlers = {number_of(name): handler for name, handler in by_name.items()}
     with contextlib.suppress(OSError):  # since Linux 6.6, the two can take turns on one CPU
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    arrivals, waiting = select.poll(), deque[Notice]()
+    arrivals.register(listener, select.POLLIN)
     try:
         while True:
             with contextlib.suppress(FileNotFoundError, InterruptedError):  # the caller has gone
-                notice = Notice(listener)
+                # Until a call is received, a signal can make it fail with EINTR. So none waits in the kernel.
+                while not waiting or (listener, select.POLLIN) in arrivals.poll(0):
+                    waiting.append(Notice(listener))
+                notice = waiting.popleft()
                 notice.answer(*_outcome(handlers[notice.number], notice))
     finally:
         os.kill(guest, signal.SIGKILL)
