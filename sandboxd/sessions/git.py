@@ -6,6 +6,7 @@ sandboxd never runs git outside a guest, so the few facts that it needs are read
 import os
 import re
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sandboxd.errors import Unenforceable
@@ -13,6 +14,7 @@ from sandboxd.paths import within
 
 _CONTROL = ("config", "config.worktree", "hooks", "commondir", "objects/info/alternates")
 _WORKTREE_CONTROL = ("config.worktree", "commondir", "gitdir")
+_EXPIRIES = ("reflogExpire", "reflogExpireUnreachable", "worktreePruneExpire")
 _MAX_FILE, _MAX_PATHS = 1 << 20, 5000
 _LINE = re.compile(r'\s*(?:\[\s*([\w.-]+)[^\]]*\])?\s*(?:([\w-]+)\s*=\s*((?:"(?:\\.|[^"\\])*"|[^#;"])*))?')
 
@@ -48,6 +50,35 @@ def read_layout(workspace: str) -> Layout:
     return layout
 
 
+def worktrees(protected: Iterable[str]) -> dict[str, str]:
+    """The linked worktrees among a layout's paths: the repository's folder for each, and its work tree."""
+    folders = [os.path.dirname(path) for path in protected if re.search(r"/worktrees/[^/]+/gitdir$", path)]
+    return {folder: _linked_tree(folder) for folder in folders}
+
+
+def planted(protected: set[str]) -> list[str]:
+    """Each `commondir` that lies beside a `config`. Git makes none there, but would follow it to another."""
+    folders = [os.path.dirname(path) for path in protected if path.endswith("/commondir")]
+    return [
+        f"{folder}/commondir"
+        for folder in folders
+        if f"{folder}/config" in protected
+        if all(os.path.lexists(f"{folder}/{name}") for name in ("commondir", "config"))
+    ]
+
+
+def orphans(landmarks: list[str], modules: str) -> list[str]:
+    """The `.git` files of submodules whose repository has gone from `modules`. One stops `git status`."""
+    files = [
+        f"{tree}/.git"
+        for landmark in landmarks
+        if landmark.endswith("/.gitmodules")
+        for tree in _submodules(os.path.dirname(landmark))
+    ]
+    targets = {file: _pointer(file, os.path.dirname(file), "gitdir:") for file in files}
+    return [file for file, target in targets.items() if within(target, modules) and not os.path.isdir(target)]
+
+
 def identity() -> tuple[str, str] | None:
     """The name and address in the user's own git config."""
     values = {key: value for file in _user_configs() for key, value in _config(file)}
@@ -58,7 +89,9 @@ def identity() -> tuple[str, str] | None:
 
 def gitconfig(name: str, email: str) -> str:
     quoted = [re.sub(r'(["\\])', r"\\\1", text) for text in (name, email)]
-    return '[user]\n\tname = "{}"\n\temail = "{}"\n'.format(*quoted)
+    # `git gc` would else try to tidy the host's other worktrees, which a sandbox can neither see nor change.
+    kept = "".join(f"\t{key} = never\n" for key in _EXPIRIES)
+    return '[user]\n\tname = "{}"\n\temail = "{}"\n[gc]\n{}'.format(*quoted, kept)
 
 
 def _repository_of(workspace: str, gitdir: str) -> str:
@@ -74,22 +107,15 @@ def _add_repository(layout: Layout, gitdir: str, work_tree: str) -> None:
     for file in (*_user_configs(), f"{gitdir}/config", f"{gitdir}/config.worktree"):
         _add_config(layout, file, work_tree)
     # A clone that was made a submodule keeps its repository in the work tree.
-    for key, path in _config(f"{work_tree}/.gitmodules"):
-        inner = os.path.realpath(f"{work_tree}/{path}")
-        if (
-            key == "submodule.path"
-            and inner.startswith(f"{work_tree}/")
-            and os.path.isfile(f"{inner}/.git/config")
-        ):
+    for inner in _submodules(work_tree):
+        if os.path.isfile(f"{inner}/.git/config"):
             _check_size(layout, work_tree)
             _add_repository(layout, f"{inner}/.git", inner)
     layout.landmarks.append(f"{gitdir}/worktrees")
     for linked in _subfolders(f"{gitdir}/worktrees"):
         layout.protect += [f"{linked}/{name}" for name in _WORKTREE_CONTROL]
         layout.protect += filter(os.path.isfile, [_pointer(f"{linked}/gitdir", linked)])
-        _add_config(
-            layout, f"{linked}/config.worktree", os.path.dirname(_pointer(f"{linked}/gitdir", linked))
-        )
+        _add_config(layout, f"{linked}/config.worktree", _linked_tree(linked))
         _add_modules(layout, f"{linked}/modules")
     layout.landmarks.append(f"{work_tree}/.gitmodules")
     _add_modules(layout, f"{gitdir}/modules")
@@ -126,6 +152,16 @@ def _add_config(layout: Layout, file: str, work_tree: str) -> None:
             if included not in layout.protect and len(layout.protect) < _MAX_PATHS:
                 layout.protect.append(included)
                 _add_config(layout, included, work_tree)
+
+
+def _submodules(work_tree: str) -> list[str]:
+    paths = [path for key, path in _config(f"{work_tree}/.gitmodules") if key == "submodule.path"]
+    trees = (os.path.realpath(f"{work_tree}/{path}") for path in paths[:_MAX_PATHS])
+    return [tree for tree in trees if tree.startswith(f"{work_tree}/")]
+
+
+def _linked_tree(folder: str) -> str:
+    return os.path.dirname(_pointer(f"{folder}/gitdir", folder))
 
 
 def _work_tree(gitdir: str) -> str:

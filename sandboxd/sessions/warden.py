@@ -6,18 +6,21 @@ What a sandbox may have made is set aside, never deleted. Where no mount guards 
 and put back.
 """
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from sandboxd.backends.base import Guard
 from sandboxd.paths import outermost, within
+from sandboxd.sessions import git
 from sandboxd.sessions.aside import set_aside, set_aside_new
 from sandboxd.sessions.grants import Watch
 from sandboxd.sessions.originals import Original
 
 Signature = tuple[int, int, int] | None
 _SHUT = (0, 0, 0)
+log = logging.getLogger("sandboxd")
 
 
 def signature(path: str) -> Signature:
@@ -46,13 +49,18 @@ class Warden:
         elders: Sequence["Warden"] = (),
     ) -> None:
         self.watch, self.covered, self._roots = watch, covered, roots
+        protected = self._protected()
+        for path in () if elders else git.planted(protected):  # the last warden may have been killed
+            if report := set_aside(path, roots):
+                log.warning("%a", report["message"])
         paths = [guard.path for guard in watch.guards] + watch.sealed + watch.landmarks
         self._seen = {path: signature(path) for path in paths}
         self._names = {folder: _names_in(folder) for folder in watch.sealed}
-        protected = self._protected()
+        self._worktrees = git.worktrees(protected)
         known: dict[str, Original] = {}
         for elder in elders:
             known |= elder._originals
+            self._worktrees |= {at: tree for at, tree in elder._worktrees.items() if f"{at}/gitdir" in known}
             self._seen |= {path: None for path in protected & elder._protected() if elder._lacks(path)}
             for folder in self._names.keys() & elder._names.keys():
                 self._names[folder], self._seen[folder] = elder._names[folder], elder._seen[folder]
@@ -66,6 +74,8 @@ class Warden:
             path: known.get(path) or Original(path, roots) for path in bare
         }
         self._seen = {path: seen for path, seen in self._seen.items() if not within(path, *bare)}
+        if covered:  # not watched, since the host works in these folders; the pointers in them are
+            watch.guards += [Guard(folder) for folder in self._foreign_worktrees() if folder not in protected]
 
     def keep_only(self, visible: Callable[[Guard], bool]) -> None:
         """Stop watching the guards that turned out to lie nowhere in the sandbox."""
@@ -82,15 +92,21 @@ class Warden:
     def undo(self, changed: list[str]) -> list[dict[str, Any]]:
         """Set aside what a sandbox may have done, and report it. What `changed` then finds is the host's."""
         reports, faults, protected = [], [], self._protected()
+        removed = self._removed_worktrees()
         for path in changed:
             try:
-                if path in self._originals:
+                if path in self._originals and within(path, *removed):
+                    del self._originals[path]
+                elif path in self._originals:
                     reports.append(self._originals[path].restore())
                 elif path in self._names:
                     top = min((folder for folder in self._names if within(path, folder)), key=len)
                     reports.append(set_aside_new(path, self._names[path], top, self._roots))
                 elif path in protected and self._lacks(path):
                     reports.append(set_aside(path, self._roots))
+                if path in self._names or path.endswith("/modules"):
+                    files = sorted({*git.orphans(self.watch.landmarks, path)} - protected)
+                    reports += [set_aside(file, self._roots) for file in files]
             except OSError as error:  # one that fails must not shield the rest
                 faults.append(error)
         if faults:
@@ -98,6 +114,24 @@ class Warden:
         for path in {*self.watch.sealed, *self.watch.landmarks} & {*changed} & self._seen.keys():
             self._seen[path] = signature(path)
         return [report for report in reports if report]
+
+    def _foreign_worktrees(self) -> list[str]:
+        """Git takes a worktree that it cannot see for deleted, and would prune its HEAD and its index."""
+        return [
+            folder
+            for folder, tree in sorted(self._worktrees.items())
+            if not within(tree, *self._roots) and os.path.isfile(f"{tree}/.git")
+        ]
+
+    def _removed_worktrees(self) -> list[str]:
+        """Both folders of each worktree in the grants that is gone whole: git has nothing to follow."""
+        return [
+            path
+            for folder, tree in self._worktrees.items()
+            if within(os.path.dirname(tree), *self._roots) and tree not in self._roots
+            if not (os.path.lexists(folder) or os.path.lexists(tree))
+            for path in (folder, tree)
+        ]
 
     def _protected(self) -> set[str]:
         return {guard.path for guard in self.watch.guards if not guard.hidden}

@@ -9,24 +9,8 @@ import pytest
 
 import sandboxd
 from sandboxd import errors
-from tests.rig import eventually, need_programs
+from tests.rig import eventually
 from tests.rig.daemon import processes_named, run, unique_sleep
-
-
-@pytest.fixture
-def host(flavour, scratch):
-    """Run shell text on the host, as the workspace's owner, in the scratch folder."""
-    need_programs("git")
-    flavour.own(scratch)
-    who = {f"GIT_{role}_{part}": "host" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
-
-    def run_on_host(command):
-        done = run(flavour.command("bash", "-ec", command), env=flavour.env(scratch) | who, cwd=scratch)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run_on_host
-
 
 REPOSITORY = "git init -q {0}; git -C {0} commit -q --allow-empty -m first"
 COMMIT = "echo x > new && git add new && git commit -qm second"
