@@ -16,7 +16,7 @@ _CONTROL = ("config", "config.worktree", "hooks", "commondir", "objects/info/alt
 _WORKTREE_CONTROL = ("config.worktree", "commondir", "gitdir")
 _EXPIRIES = ("reflogExpire", "reflogExpireUnreachable", "worktreePruneExpire")
 _MAX_FILE, _MAX_PATHS = 1 << 20, 5000
-_LINE = re.compile(r'\s*(?:\[\s*([\w.-]+)[^\]]*\])?\s*(?:([\w-]+)\s*=\s*((?:"(?:\\.|[^"\\])*"|[^#;"])*))?')
+_LINE = re.compile(r'\s*(?:\[\s*([\w.-]++)[^\]]*\])?\s*(?:([\w-]+)\s*=\s*((?:"(?:\\.|[^"\\])*"|[^#;"])*))?')
 
 
 @dataclass
@@ -172,7 +172,7 @@ def _work_tree(gitdir: str) -> str:
 def _config(file: str) -> list[tuple[str, str]]:
     """Keys as `section.name`, in lower case and without their subsection."""
     values, section = [], ""
-    for line in _text(file).splitlines():
+    for line in _text(file).removeprefix("\ufeff").splitlines():
         if found := _LINE.match(line):
             section = found[1] or section
             if found[2] and (value := re.sub(r'\\(.)|"', r"\1", found[3].strip())):
