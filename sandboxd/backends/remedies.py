@@ -88,6 +88,8 @@ def for_refusal(backend: str, error: str, host: Host) -> list[Fix]:
         return [Fix("libseccomp is not installed", host.installing("libseccomp"))]
     if "Landlock" in error:
         return list(_landlock(host))
+    if "ptrace_scope" in error:
+        return [Fix("Yama keeps a parent from reading its child", _setting("kernel.yama.ptrace_scope", 1))]
     if backend == "linux":
         return list(_namespaces(host)) or [_IN_A_CONTAINER] * host.in_container
     return []
@@ -111,13 +113,14 @@ def apparmor_profile() -> str:
     return re.sub(r"(?m)(?<=^@\{SANDBOXD_BIN\} = ).*", f'"{folder}"', text)
 
 
+def _setting(name: str, value: int) -> str:
+    return f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-sandboxd.conf && sudo sysctl --system"
+
+
 def _namespaces(host: Host) -> Iterator[Fix]:
     for name, value in _SWITCHES.items():
         if host.sysctls[name] == "0":
-            yield Fix(
-                f"user namespaces are turned off by {name}",
-                f"echo {name}={value} | sudo tee -a /etc/sysctl.d/60-sandboxd.conf && sudo sysctl --system",
-            )
+            yield Fix(f"user namespaces are turned off by {name}", _setting(name, value))
     if host.sysctls[_APPARMOR_SWITCH] == "1" and not (host.is_root or host.in_container):
         yield Fix("AppArmor keeps user namespaces from programs that have no profile", _INSTALL_PROFILE)
 

@@ -142,6 +142,7 @@ PLAIN = remedies.Host(False, False, dict.fromkeys(SWITCHES, ""), (6, 8), "yama,a
             "doctor --apparmor",
         ),
         ("linux", "", {"sysctls": {"kernel.unprivileged_userns_clone": "0"}}, "userns_clone=1"),
+        ("landlock", "it needs kernel.yama.ptrace_scope at 0 or 1", {}, "ptrace_scope=1"),
         ("landlock", "Landlock", {"kernel": (5, 15)}, "linux-generic-hwe"),
         ("landlock", "Landlock", {}, "lsm=landlock,yama,apparmor"),
         ("landlock", "Landlock", {"programs": {"grubby"}}, "--args=lsm=landlock,yama,apparmor"),
