@@ -123,6 +123,15 @@ WORKS = {
         os.killpg(a.pid, 15); signal.pidfd_send_signal(os.pidfd_open(b.pid), 9)
         assert (a.wait(), b.wait()) == (-15, -9)
     """,
+    "many callers under restarting signals": """
+        signal.signal(signal.SIGALRM, lambda *_: None); signal.siginterrupt(signal.SIGALRM, False)
+        children = []
+        while len(children) < 3 and (pid := os.fork()): children.append(pid)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001); name = str(os.getpid()); open(name, "w")
+        for mode in [0o600, 0o640] * 100: os.chmod(name, mode); assert os.stat(name).st_mode & 0o777 == mode
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert not pid or not any(os.waitpid(child, 0)[1] for child in children)
+    """,
     "a program that hides its memory": """
         ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); open("f", "w"); os.chmod("f", 0o600)
     """,
@@ -139,10 +148,14 @@ def test_hot_calls_never_wake_the_supervisor(session):
     session.shell("true")
     supervisor = parent_of(int(session.shell("echo $PPID").stdout))
 
-    def wakings():
+    def facts(name):
         statuses = "".join(path.read_text() for path in Path(f"/proc/{supervisor}/task").glob("*/status"))
-        return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", statuses, re.MULTILINE)))
+        return re.findall(rf"^{name}:\s*(\w+)", statuses, re.MULTILINE)
 
+    def wakings():
+        return sum(map(int, facts("voluntary_ctxt_switches")))
+
+    eventually(lambda: set(facts("State")) == {"S"})  # on a busy machine, it may not be done starting
     before = wakings()
     session.shell("mkdir d; echo x > d/f; cat d/f | wc; find /usr/bin -size +1 >/dev/null; mv d e; rm -r e")
     session.write("g", "x")

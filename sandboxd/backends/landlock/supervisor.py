@@ -13,12 +13,11 @@ import signal
 import socket
 import threading
 from collections import deque
-from functools import partial
 
-from sandboxd.backends.landlock import metadata, shared_memory, terminals
+from sandboxd.backends.landlock import devices, metadata
 from sandboxd.backends.landlock.local import Local
 from sandboxd.backends.landlock.loopback import Loopback
-from sandboxd.backends.landlock.notices import PROCEED, Handler, Notice
+from sandboxd.backends.landlock.notices import Handler, Notice
 from sandboxd.backends.landlock.processes import Family
 from sandboxd.backends.landlock.sockets import Sockets
 from sandboxd.backends.linux.syscalls import number_of, syscall
@@ -33,7 +32,7 @@ def handlers_for(guest: int, loopback: Loopback, roots: list[int]) -> dict[str, 
         **metadata.handlers(writable),
         **Family(guest).handlers(),
         **Sockets(loopback, Local(writable)).handlers(),
-        **_devices(guest),
+        **devices.handlers(guest),
     }
 
 
@@ -98,39 +97,3 @@ def _outcome(handler: Handler, notice: Notice) -> tuple[int | None, int]:
         return 0, error.errno or errno.EINVAL
     except (ValueError, OverflowError, LookupError):  # arguments that make no sense
         return 0, errno.EINVAL
-
-
-def _devices(guest: int) -> dict[str, Handler]:
-    """Calls that may name a terminal or shared memory. Any other path is for Landlock to judge."""
-    memory = shared_memory.SharedMemory()
-
-    def name_in(folder: bytes, path: bytes) -> bytes:
-        return path[len(folder) :] if path.startswith(folder) else b""
-
-    def shared(notice: Notice, position: int) -> bytes:
-        return name_in(shared_memory.FOLDER, notice.text_if_readable(position))
-
-    def open_(at: int, notice: Notice) -> int | None:
-        path, flags = notice.text_if_readable(at), notice.integer(at + 1)
-        if name := name_in(shared_memory.FOLDER, path):
-            return memory.open(notice, name, flags)
-        if (name := name_in(terminals.FOLDER, path)).isdigit():
-            return terminals.open_by_name(notice, name, flags, guest)
-        return PROCEED
-
-    def link(old: int, new: int, notice: Notice) -> int | None:
-        source = shared(notice, old)
-        return memory.link(source, target) if source and (target := shared(notice, new)) else PROCEED
-
-    def unlink(at: int, notice: Notice) -> int | None:
-        return memory.unlink(name) if (name := shared(notice, at)) else PROCEED
-
-    return {
-        "open": partial(open_, 0),
-        "openat": partial(open_, 1),
-        "link": partial(link, 0, 1),
-        "linkat": partial(link, 1, 3),
-        "unlink": partial(unlink, 0),
-        "unlinkat": partial(unlink, 1),
-        "ioctl": terminals.open_peer,
-    }
