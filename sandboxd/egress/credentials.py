@@ -10,10 +10,14 @@ from sandboxd.policy.model import Credential
 
 
 def bound_to(credentials: list[Credential], to: Destination) -> tuple[Destination, list[Credential]]:
-    """The credentials for a plain-HTTP request, and where it then goes over TLS: port 80 stands for 443."""
-    secure = to._replace(port=443) if to.port == 80 else to
-    found = [credential for credential in credentials if Destination.parse(credential.host, 443) == secure]
+    """The credentials for a plain-HTTP request, and where it then goes over TLS."""
+    secure = _over_tls(to)
+    found = [each for each in credentials if _over_tls(Destination.parse(each.host, 443)) == secure]
     return secure if found else to, found
+
+
+def _over_tls(to: Destination) -> Destination:
+    return to._replace(port=443) if to.port == 80 else to
 
 
 def secret_of(credential: Credential) -> str:

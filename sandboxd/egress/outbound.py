@@ -13,7 +13,6 @@ import h11
 
 from sandboxd.egress.vetting import AllowList, Destination
 from sandboxd.guest.frames import CHUNK
-from sandboxd.policy import hosts
 from sandboxd.policy.hosts import Address
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -69,38 +68,41 @@ async def dial(addresses: list[Address], port: int) -> Connection:
 
 async def dial_upstream(url: str) -> tuple[Connection, list[tuple[bytes, bytes]]]:
     """A connection to the operator's proxy, and the headers that it wants."""
-    proxy = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-    tls = proxy.scheme == "https"
-    connection = await _connect(proxy.hostname or "", proxy.port or (443 if tls else 80))
-    if tls:
-        await secure(connection, proxy.hostname or "")
+    try:
+        proxy = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+        usual_port = {"http": 80, "https": 443}[proxy.scheme]
+        connection = await _connect(proxy.hostname or "", proxy.port or usual_port)
+        if proxy.scheme == "https":
+            await secure(connection, proxy.hostname or "")
+    except OSError as error:
+        raise ConnectionError(f"the upstream proxy cannot be reached ({reason(error)})") from None
+    except (ValueError, KeyError):  # the sandbox reads this, and the cause may quote the password
+        raise ConnectionError(
+            "the daemon's http_proxy or https_proxy is not an http:// or https:// URL; "
+            "a password in it must be percent-encoded"
+        ) from None
     login = urllib.parse.unquote(f"{proxy.username}:{proxy.password or ''}")
     return connection, [(b"Proxy-Authorization", basic(login).encode())] if proxy.username else []
 
 
-async def tunnel(to: Destination, addresses: list[Address], upstream: str | None) -> Connection:
-    """A byte stream to the destination. An inside address is never asked of the upstream proxy."""
-    if not uses(upstream, addresses):
-        return await dial(addresses, to.port)
-    (reader, writer), headers = await dial_upstream(upstream or "")
+async def tunnel(to: Destination, upstream: str) -> Connection:
+    """A byte stream to the destination, through the operator's proxy."""
+    (reader, writer), headers = await dial_upstream(upstream)
     try:
         client = h11.Connection(h11.CLIENT)
-        writer.write(
-            client.send(
-                h11.Request(method="CONNECT", target=str(to), headers=[(b"Host", str(to).encode()), *headers])
-            )
-        )
+        request = h11.Request(method="CONNECT", target=str(to), headers=[("Host", str(to)), *headers])
+        writer.write(client.send(request))
         client.receive_data(await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _DIAL_SECONDS * 3))
-        if not isinstance(answer := client.next_event(), h11.Response) or answer.status_code != 200:
-            raise ConnectionRefusedError("the upstream proxy refused it")
+        if (status := getattr(client.next_event(), "status_code", None)) != 200:
+            raise ConnectionError(f"the upstream proxy answered {status}")
     except BaseException:
         writer.close()
         raise
     return reader, writer
 
 
-def uses(upstream: str | None, addresses: list[Address]) -> bool:
-    return bool(upstream) and all(map(hosts.is_public, addresses))
+def reason(error: Exception) -> str:
+    return "timed out" if isinstance(error, TimeoutError) else str(error) or "the connection was closed"
 
 
 async def secure(connection: Connection, host: str) -> None:

@@ -90,7 +90,7 @@ class Proxy:
             except SandboxError as error:
                 return await _refuse(inside, 403, error.message)
             except _NETWORK_FAULTS as error:
-                return await _refuse(inside, 502, f"cannot reach {route.to}: {error or 'timed out'}")
+                return await _refuse(inside, 502, f"cannot reach {route.to}: {outbound.reason(error)}")
             if forward:
                 upward = partial(_send_request, client, inside, forward, writer)
             else:
@@ -107,18 +107,21 @@ class Proxy:
         to, path, tls = (Destination.parse(target, 443), "", False) if is_tunnel else _parse_url(target)
         to, secrets = (to, []) if is_tunnel else credentials.bound_to(self._network.credentials, to)
         route.to, tls = to, tls or bool(secrets)
-        if secrets and request.method.upper() in (b"TRACE", b"TRACK"):
-            raise Denied(f"TRACE would echo the credential for {to}")
         headers: list[tuple[bytes, bytes]] = []
         upstream = outbound.upstream_for(to, tls or is_tunnel)
+        if (secrets or upstream) and request.method.upper() in (b"TRACE", b"TRACK"):
+            raise Denied(f"TRACE would echo the credentials that are added on the way to {to}")
         authority = hosts.join_port(to.host, None if to.port == (443 if tls else 80) else to.port)
         async with self._oversee(to, lambda: self._allowed.check(to)):
             route.addresses = await outbound.vet(self._allowed, to, upstream)
-            if upstream and outbound.uses(upstream, route.addresses) and not (tls or is_tunnel):
+            # An inside address is never asked of the upstream proxy.
+            if not (upstream and all(map(hosts.is_public, route.addresses))):
+                connection = await outbound.dial(route.addresses, to.port)
+            elif tls or is_tunnel:
+                connection = await outbound.tunnel(to, upstream)
+            else:
                 connection, headers = await outbound.dial_upstream(upstream)
                 path = f"http://{authority}{path}"
-            else:
-                connection = await outbound.tunnel(to, route.addresses, upstream)
             cleanup.callback(connection[1].close)
             if tls:
                 await outbound.secure(connection, str(to.host))

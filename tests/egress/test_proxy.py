@@ -1,7 +1,5 @@
 """Real tools through the proxy, to servers that the test starts on loopback."""
 
-import asyncio
-import base64
 import io
 import json
 import subprocess
@@ -12,24 +10,8 @@ import pytest
 
 import sandboxd
 from sandboxd import errors
-from sandboxd.egress import outbound
-from sandboxd.egress.vetting import Destination
 from tests.rig import need_programs
-from tests.rig.web import Handler, serving
-
-
-@pytest.fixture
-def site(scratch):
-    need_programs("curl")
-    (scratch / "site").mkdir()
-    (scratch / "site" / "page").write_text("hello")
-    return scratch / "site"
-
-
-@pytest.fixture
-def server(site):
-    with serving(site) as server:
-        yield server
+from tests.rig.web import serving
 
 
 def test_an_allowed_host_is_reached_and_another_is_denied_by_name(start, server, site):
@@ -80,63 +62,6 @@ def test_nothing_after_the_first_request_is_forwarded(start, server):
     assert session.shell(talk, stdin=request * 2).stdout.count("hello") == 1
     assert [headers["Host"] for _, headers in server.seen] == [server.host]
     assert " 400 " in session.shell(talk, stdin="not http\r\n\r\n").stdout
-
-
-@pytest.mark.native
-def test_a_credential_goes_to_its_host_over_tls_and_is_never_seen(start, server, site, scratch):
-    (scratch / "secret").write_text("\ufeffhunter2\r\n")
-    with serving(site, tls=True) as api:
-        profile = f"""[network]
-            allow = ["{api.host}", "{server.host}"]
-            credentials = [
-                {{ host = "{api.host}", user = "me", file = "{scratch}/secret" }},
-                {{ host = "{api.host}", header = "X-Key", prefix = "Key ", env = "API_KEY" }},
-            ]"""
-        env = {"API_KEY": "hunter3", "SSL_CERT_FILE": str(site / "ca.pem")}
-        session = start("--workspace", scratch, profile=profile, env=env).client().session()
-        assert session.shell(f"curl -sS -H 'X-Key: mine' http://{api.host}/page").stdout == "hello"
-        ((_, headers),) = api.seen
-        assert headers.get_all("X-Key") == ["Key hunter3"]
-        assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
-        seen = session.shell(
-            f"env; cat secret; curl -s http://{server.host}/page; curl -sX TRACE http://{api.host}/"
-        )
-        assert "hunter" not in seen.stdout + json.dumps(session.info()) + str(server.seen[0][1])
-        assert session.shell(f"curl -s --cacert site/ca.pem https://{api.host}/page").stdout == "hello"
-        assert [headers["X-Key"] for _, headers in api.seen] == ["Key hunter3", None]
-
-        distrusting = start(profile=profile, env={"API_KEY": "hunter3"}).client().session()
-        assert "CERTIFICATE_VERIFY_FAILED" in distrusting.shell(f"curl -s http://{api.host}/page").stdout
-        assert len(api.seen) == 2
-    with pytest.raises(AssertionError, match=r"cannot read \$API_KEY"):
-        start(profile=profile)
-
-
-def test_the_operators_upstream_proxy_is_asked_for_the_tunnel(site, monkeypatch):
-    class Upstream(Handler):
-        def do_CONNECT(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(b"from the far side")
-
-    async def through(url):
-        to = Destination("example.com", 443)
-        assert outbound.upstream_for(Destination("inside.example.com", 443), tls=True) is None
-        assert outbound.upstream_for(to, tls=True) == url
-        reader, writer = await outbound.tunnel(to, [], url)
-        try:
-            return await reader.read()
-        finally:
-            writer.close()
-
-    with serving(site, Upstream) as upstream:
-        monkeypatch.setenv("https_proxy", url := f"http://me:p%40ss@{upstream.host}")
-        monkeypatch.setenv("no_proxy", "inside.example.com")
-        assert asyncio.run(through(url)) == b"from the far side"
-    ((line, headers),) = upstream.seen
-    assert line == "CONNECT example.com:443 HTTP/1.1" and headers["Proxy-Authorization"] == outbound.basic(
-        "me:p@ss"
-    )
 
 
 @pytest.mark.native

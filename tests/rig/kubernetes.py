@@ -5,7 +5,6 @@ All of it runs in a network namespace of its own, which has nothing but loopback
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import secrets
@@ -15,30 +14,15 @@ from pathlib import Path
 
 import trustme
 
-from tests.rig import eventually, need, need_programs
+from tests.rig import eventually, need_programs
 from tests.rig.daemon import Daemon, run
 from tests.rig.flavour import Flavour
+from tests.rig.network import own_network
 
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "ip", "unshare")
-_NEWNET = 0x40000000
 _MOUNT_AND_RUN = 'mount --bind "$0" /run && exec "$@"'
-
-
-@contextlib.contextmanager
-def own_network():
-    """For this thread, and the threads and processes that it starts."""
-    need(os.geteuid() == 0, "needs root")
-    need_programs(*PROGRAMS)
-    libc = ctypes.CDLL(None, use_errno=True)
-    with open("/proc/thread-self/ns/net") as outer:
-        need(libc.unshare(_NEWNET) == 0, "this host refuses namespaces")
-        try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            yield
-        finally:
-            assert libc.setns(outer.fileno(), _NEWNET) == 0
 
 
 class Cluster:
@@ -197,6 +181,7 @@ class Fleet(list):
 
 @contextlib.contextmanager
 def running_fleet(new_folder, overlay="base"):
+    need_programs(*PROGRAMS)
     with own_network(), contextlib.ExitStack() as stack:
         cluster = stack.enter_context(Cluster(stack.enter_context(new_folder())))
         cluster.kubectl("apply", "--warnings-as-errors", "--kustomize", MANIFESTS / overlay)

@@ -34,8 +34,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(folder, handler=Handler, tls=False):
-    """With `tls`, its authority's certificate is `folder/ca.pem`."""
+def serving(folder, handler=Handler, tls=False, names=()):
+    """With `tls`, it has a certificate for its address and `names`, from the authority `folder/ca.pem`."""
     with http.server.ThreadingHTTPServer(
         (ADDRESS, 0), functools.partial(handler, directory=folder)
     ) as server:
@@ -43,7 +43,7 @@ def serving(folder, handler=Handler, tls=False):
         server.handle_error = lambda *_: None
         if tls:
             authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            authority.issue_cert(ADDRESS).configure_cert(context)
+            authority.issue_cert(ADDRESS, *names).configure_cert(context)
             authority.cert_pem.write_to_path(folder / "ca.pem")
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
