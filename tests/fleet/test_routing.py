@@ -235,6 +235,13 @@ def test_a_fleet_with_no_room_says_so(fleet, name):
     assert holders(fleet, name) == []
 
 
+def test_the_proxy_for_sandboxes_is_not_asked_for_the_api_server_or_a_replica(fleet, name):
+    path, proxy = f"/sessions/{create(fleet[1])}", "http://127.0.0.1:1"
+    with fleet[0].restarted(http_proxy=proxy, https_proxy=proxy, no_proxy="127.0.0.0/8"):
+        assert fleet[0].http("PUT", f"/sessions/{name}").status == 201
+        assert fleet[0].http("POST", path, TRUE).status == 200
+
+
 def test_mcp_reaches_the_callers_one_default_session(fleet, name):
     need(importlib.util.find_spec("mcp"), "needs the mcp extra")
     token, accept = fleet.new_token("--subject", name), {"Accept": "application/json, text/event-stream"}

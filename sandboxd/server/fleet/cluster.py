@@ -34,6 +34,7 @@ class Cluster:
 
     def __init__(self) -> None:
         configuration = Configuration()
+        configuration.trust_env = False  # the daemon's https_proxy is the sandboxes' way out
         try:
             load_incluster_config(configuration)
             self._namespace = Path(SERVICE_ACCOUNT, "namespace").read_text().strip()
