@@ -90,8 +90,8 @@ async def tunnel(to: Destination, upstream: str) -> Connection:
     (reader, writer), headers = await dial_upstream(upstream)
     try:
         client = h11.Connection(h11.CLIENT)
-        request = h11.Request(method="CONNECT", target=str(to), headers=[("Host", str(to)), *headers])
-        writer.write(client.send(request))
+        headers = [(b"Host", str(to).encode()), *headers]
+        writer.write(client.send(h11.Request(method="CONNECT", target=str(to), headers=headers)))
         client.receive_data(await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _DIAL_SECONDS * 3))
         if (status := getattr(client.next_event(), "status_code", None)) != 200:
             raise ConnectionError(f"the upstream proxy answered {status}")
