@@ -64,7 +64,8 @@ class Ledger:
             (count,) = db.execute(
                 "SELECT count(*) FROM tokens WHERE subject = ?", (entry.subject,)
             ).fetchone()
-            if count >= MAX_TOKENS_PER_SUBJECT:
+            # Only children are refused, or a holder could keep the daemon from starting.
+            if count >= MAX_TOKENS_PER_SUBJECT and "." in entry.id:
                 raise Busy(
                     f"the subject has {count} tokens that have not expired; give new ones a shorter ttlMs"
                 )
@@ -145,4 +146,6 @@ class Ledger:
 
 
 def unknown(token_id: str) -> NotFound:
-    return NotFound(f"no token with the id {token_id[:300]!r}")
+    if not TOKEN_ID.fullmatch(token_id):  # it may be the token itself, so it is not repeated
+        return NotFound("that is not a token's id; `sandboxd token list` and GET /status give ids")
+    return NotFound(f"no token with the id {token_id}")
