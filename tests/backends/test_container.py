@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
+import threading
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
@@ -43,6 +44,12 @@ def podman_engine():
 @pytest.fixture(params=[pytest.param(name, marks=slow) for name in ("docker", "podman")])
 def engine(request):
     return request.getfixturevalue(f"{request.param}_engine")
+
+
+@pytest.fixture
+def own_engine(_last):
+    """Start an engine with the arguments of `running_engine`. It outlasts the test's daemons."""
+    return lambda *flags, **options: _last.enter_context(running_engine(*flags, **options))
 
 
 @pytest.fixture
@@ -99,6 +106,19 @@ def test_a_killed_daemon_leaves_no_container(engine, serve, more):
     eventually(lambda: not engine.containers(f"sandboxd.session={session.id}"))
 
 
+def test_a_removal_that_races_with_the_engines_own_is_no_fault(engine, serve):
+    daemon = serve(engine, engine.busybox)
+
+    def use(_):
+        with daemon.client() as client, client.create() as session:
+            session.shell("true")
+        return engine.containers(f"sandboxd.session={session.id}")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(use, range(12))) == [[]] * 12
+    assert "may be left" not in daemon.log
+
+
 def test_a_container_that_never_ran_is_swept_once_it_is_old(engine, monkeypatch):
     left = engine.docker("create", "--label=sandboxd.session=crashed", engine.busybox, "true").strip()
     unrelated = engine.docker("create", "--label=other=1", engine.busybox, "true").strip()
@@ -116,8 +136,8 @@ def test_limits_bind_and_are_named(engine, serve):
     client = serve(engine, engine.busybox).client()
     session = client.create(policy={"limits": {"memory": "96MiB", "processes": 20, "cpus": 0.5}})
     assert session.shell("dd if=/dev/zero of=/dev/null bs=300M count=1").limit == "memory"
-    assert session.shell("for i in $(seq 60); do sleep 9 & done").limit == "processes"
     assert session.shell("nproc").stdout == "1\n"
+    assert session.shell("for i in $(seq 60); do sleep 60 & done").limit == "processes"
     assert 0 < session.info()["usage"]["memoryBytes"] <= 96 << 20
     assert inspect(engine, session)["HostConfig"]["CpuQuota"] == 50_000
     assert {name[:-1] for name in session.info()["enforced"]["limits"].values()} == {"cgroup"}
@@ -226,12 +246,10 @@ def test_a_path_that_was_swapped_and_swapped_back_is_noticed(scratch):
 
 @slow
 def test_the_engines_socket_is_hidden_inside_a_grant(docker_engine, serve):
-    more = f'[filesystem]\nwrite = ["{docker_engine.folder}"]\n'
+    more = f'[filesystem]\nwrite = ["{docker_engine.socket.parent}"]\n'
     session = serve(docker_engine, docker_engine.busybox, more=more).client().session()
-    assert (docker_engine.folder / "docker.sock").is_socket()
-    assert (
-        session.shell(f"cd {docker_engine.folder} && stat -c %F docker.sock").stdout == "regular empty file\n"
-    )
+    assert docker_engine.socket.is_socket()
+    assert session.shell(f"stat -c %F {docker_engine.socket}").stdout == "regular empty file\n"
 
 
 PACKAGE = """
@@ -293,16 +311,16 @@ def test_a_writable_grant_decides_who_a_session_is(docker_engine, serve, scratch
 
 @slow
 @pytest.mark.parametrize("more", ["", ROOT], ids=["user", "root"])
-def test_a_daemon_that_is_not_root_keeps_and_removes_its_files(serve, more):
-    with running_engine(f"--group={USER_ID}") as engine:
-        daemon = serve(engine, engine.busybox, more=more, flavour=ORDINARY)
-        session = daemon.client().create()
-        assert session.shell("mkdir -p d/e ~/d /tmp/d && touch d/e/f ~/d/f /tmp/d/f").exit_code == 0
-        eventually(
-            lambda: owners(daemon.state / "sessions" / session.id / "workspace") == {(USER_ID, USER_ID, 0)}
-        )
-        session.destroy()
-        eventually(lambda: not list(daemon.state.glob(f"*/{session.id}")))
+def test_a_daemon_that_is_not_root_keeps_and_removes_its_files(own_engine, serve, more):
+    engine = own_engine(f"--group={USER_ID}")
+    daemon = serve(engine, engine.busybox, more=more, flavour=ORDINARY)
+    session = daemon.client().create()
+    assert session.shell("mkdir -p d/e ~/d /tmp/d && touch d/e/f ~/d/f /tmp/d/f").exit_code == 0
+    eventually(
+        lambda: owners(daemon.state / "sessions" / session.id / "workspace") == {(USER_ID, USER_ID, 0)}
+    )
+    session.destroy()
+    eventually(lambda: not list(daemon.state.glob(f"*/{session.id}")))
 
 
 @slow
@@ -320,61 +338,80 @@ def test_sessions_pick_among_the_ceilings_images(docker_engine, serve):
 
 @slow
 def test_commands_get_the_images_variables_but_not_its_entry_point(docker_engine, serve):
-    changes = ["ENV PATH=/opt/bin:/bin LEVEL=3", 'ENTRYPOINT ["false"]', "USER 7", "WORKDIR /absent"]
+    variables = "ENV PATH=/opt/bin:/bin LEVEL=3 http_proxy=http://proxy.example.com"
+    changes = [variables, 'ENTRYPOINT ["false"]', "USER 7", "WORKDIR /absent"]
     made = docker_engine.docker("create", docker_engine.busybox, "true").strip()
     docker_engine.docker("commit", *(f"--change={change}" for change in changes), made, "fussy")
     session = serve(docker_engine, "fussy").client().session()
     assert session.shell("echo $LEVEL ${PATH%%:*} $PWD").stdout == "3 /opt/bin /workspace\n"
+    assert session.shell("echo $http_proxy").stdout.startswith("http://127.0.0.1:")
+
+
+@contextlib.contextmanager
+def over_tls(engine, folder):
+    """The variables that lead to an engine through a port that asks for a client's certificate."""
+    need_programs("socat")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    leaf = authority.issue_cert("127.0.0.1")
+    leaf.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    leaf.private_key_pem.write_to_path(folder / "key.pem")
+    listen = "OPENSSL-LISTEN:0,bind=127.0.0.1,fork,cert=cert.pem,key=key.pem,cafile=ca.pem"
+    (log := folder / "socat.log").touch()
+    command = ["socat", "-d", "-d", f"-lf{log}", listen, f"UNIX-CONNECT:{engine.socket}"]
+    with subprocess.Popen(command, cwd=folder) as front:
+        try:
+            address = eventually(lambda: re.search(r"listening on AF=2 (\S+)\n", log.read_text()))[1]
+            yield {
+                "DOCKER_HOST": f"tcp://{address}",
+                "DOCKER_TLS_VERIFY": "1",
+                "DOCKER_CERT_PATH": str(folder),
+            }
+        finally:
+            front.terminate()
 
 
 @slow
-def test_the_images_interpreter_serves_an_engine_over_tls_that_lacks_the_hosts(serve, scratch):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(scratch / "ca.pem")
-    leaf = authority.issue_cert("127.0.0.1")
-    leaf.cert_chain_pems[0].write_to_path(scratch / "cert.pem")
-    leaf.private_key_pem.write_to_path(scratch / "key.pem")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    need_programs("socat")
-    tls = f"cert={scratch}/cert.pem,key={scratch}/key.pem,cafile={scratch}/ca.pem"
-    with running_engine(hide=[os.path.dirname(STDLIB)] if "/usr/lib" not in STDLIB else [STDLIB]) as engine:
-        listen = f"OPENSSL-LISTEN:{port},bind=127.0.0.1,fork,reuseaddr,{tls}"
-        front = subprocess.Popen(["socat", listen, f"UNIX-CONNECT:{engine.folder}/docker.sock"])
-        try:
-            eventually(lambda: f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text())
-            env = {
-                "DOCKER_HOST": f"tcp://127.0.0.1:{port}",
-                "DOCKER_TLS_VERIFY": "1",
-                "DOCKER_CERT_PATH": str(scratch),
-            }
-            daemon = serve(engine, None, more=f'images = ["{engine.debian}", "{engine.busybox}"]\n', env=env)
-            client = daemon.client()
-            assert client.create().shell("cut -d '' -f1 /proc/1/cmdline | head -1").stdout == "python3\n"
-            with pytest.raises(errors.Unenforceable, match=r"the image needs python3, 3\.11 or later"):
-                client.create(policy={"image": engine.busybox}).shell("true")
-            daemon.stop()
-            assert engine.containers() == []
-        finally:
-            front.terminate()
-            front.wait()
+def test_the_images_interpreter_serves_an_engine_over_tls_that_lacks_the_hosts(own_engine, serve, scratch):
+    engine = own_engine(hide=[os.path.dirname(STDLIB)] if "/usr/lib" not in STDLIB else [STDLIB])
+    images = f'images = ["{engine.debian}", "{engine.busybox}"]\n'
+    with over_tls(engine, scratch) as env, serving(scratch) as proxy:
+        daemon = serve(engine, None, more=images, env=env | {"https_proxy": f"http://{proxy.host}"})
+        client = daemon.client()
+        assert client.create().shell("cut -d '' -f1 /proc/1/cmdline | head -1").stdout == "python3\n"
+        with pytest.raises(errors.Unenforceable, match=r"the image needs python3, 3\.11 or later"):
+            client.create(policy={"image": engine.busybox}).shell("true")
+        daemon.stop()
+    assert engine.containers() == proxy.seen == []
 
 
 @slow
 @pytest.mark.parametrize("more", ["", "root = true\n"], ids=["user", "root"])
-def test_gvisor_as_the_runtime(serve, scratch, more):
+def test_gvisor_as_the_runtime(own_engine, serve, scratch, more):
     need_programs("runsc")
     runtimes = {"runsc": {"path": shutil.which("runsc"), "runtimeArgs": ["--network=none"]}}
     (scratch / "daemon.json").write_text(json.dumps({"runtimes": runtimes}))
-    with running_engine(f"--config-file={scratch}/daemon.json") as engine:
-        daemon = serve(engine, engine.busybox, more=f'[container]\nruntime = "runsc"\n{more}')
-        session = daemon.client().session()
-        assert session.shell("uname -r").stdout.strip() not in ("", os.uname().release)
-        assert session.shell("cp /bin/true a; chmod u+s a; stat -c %a a").stdout == "755\n"
-        assert session.shell("readlink /proc/1/fd/*").stdout == ""
-        assert session.shell("setsid sleep 61 & sleep 60", timeout=0.5).timed_out
-        assert any("process group" in gap for gap in session.info()["enforced"]["gaps"])
-        daemon.stop()
+    engine = own_engine(f"--config-file={scratch}/daemon.json")
+    daemon = serve(engine, engine.busybox, more=f'[container]\nruntime = "runsc"\n{more}')
+    session = daemon.client().session()
+    assert session.shell("uname -r").stdout.strip() not in ("", os.uname().release)
+    assert session.shell("cp /bin/true a; chmod u+s a; stat -c %a a").stdout == "755\n"
+    assert session.shell("readlink /proc/1/fd/*").stdout == ""
+    assert session.shell("setsid sleep 61 & sleep 60", timeout=0.5).timed_out
+    assert any("process group" in gap for gap in session.info()["enforced"]["gaps"])
+
+    def other_callers():
+        while not started.wait(0.01):
+            for folder in (daemon.state, daemon.state / "sessions"):
+                os.utime(folder)
+
+    with ThreadPoolExecutor() as pool:
+        started = threading.Event()
+        pool.submit(other_callers)
+        try:
+            assert daemon.http("POST", "/sessions").status == 201
+        finally:
+            started.set()
 
 
 @slow
@@ -398,7 +435,7 @@ def test_embedded_use_leaves_nothing_even_when_it_is_not_closed(docker_engine, s
         run([sys.executable, "-c", code], cwd=scratch, env=os.environ | docker_engine.env) for _ in range(2)
     ]
     assert [(each.stdout, each.stderr) for each in runs] == [("", ""), ("kept\n", "")]
-    assert docker_engine.containers() == before
+    assert {*docker_engine.containers()} <= {*before}
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def build_image(engine, context):
         shutil.copy(CHECKOUT / name, context / name)
     python = engine.docker("run", "--rm", BASE, "python3", "--version").split()[1]
     wanted = ["--only-binary=:all:", f"--python-version={python}", "hatchling", f"{context}[kubernetes,mcp]"]
-    output(sys.executable, "-m", "pip", "download", "--dest", context / "wheels", *wanted)
+    pinned = ["--constraint", CHECKOUT / "constraints.txt"]
+    output(sys.executable, "-m", "pip", "download", "--dest", context / "wheels", *pinned, *wanted)
     engine.docker("build", "--tag", IMAGE, f"--build-arg=BASE={BASE}", "--build-arg=PIP_NO_INDEX=1", context)
 
 

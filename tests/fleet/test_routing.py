@@ -117,10 +117,11 @@ def test_an_upload_that_is_cut_short_replaces_nothing(fleet):
     session = create(fleet[0])
     path, listing = f"/sessions/{session}/file?path=kept", {"op": "readdir", "path": "."}
     fleet[0].http("PUT", path, b"before")
+    logged = len(fleet[0].log)
     with fleet[1].connection() as connection:
         headers = {"Authorization": f"Bearer {fleet.token}", "Content-Length": str(100 << 20)}
         connection.request("PUT", path, bytes(50 << 20), headers)
-    eventually(lambda: "499" in fleet[0].log)
+    eventually(lambda: "PUT /sessions/{id}/file 4" in fleet[0].log[logged:])
     eventually(lambda: fleet[0].http("POST", f"/sessions/{session}", listing).body == ["kept"])
     assert fleet[0].http("GET", path).body == b"before"
 

@@ -22,6 +22,7 @@ import pytest
 
 from sandboxd.removal import remove_tree
 from tests.rig import eventually, need, need_programs
+from tests.rig.daemon import run
 
 BUSYBOX, DEBIAN = "localhost/sandboxd-test-busybox:latest", "localhost/sandboxd-test-debian:latest"
 CACHE = Path.home() / ".cache/sandboxd-tests"
@@ -86,7 +87,8 @@ class Engine:
     """Each image is imported when its name is first asked for."""
 
     def __init__(self, folder):
-        self.folder, self.host = folder, f"unix://{folder}/docker.sock"
+        self.folder, self.socket = folder, folder / "api/docker.sock"
+        self.host = f"unix://{self.socket}"
         self.env = {"DOCKER_HOST": self.host}
 
     def command(self, *arguments):
@@ -97,7 +99,9 @@ class Engine:
         return _output(*self.command(*arguments), **options)
 
     def containers(self, label="sandboxd.session"):
-        return self.docker("ps", "--all", "--quiet", f"--filter=label={label}").split()
+        """Podman's listing can fail on a container that is going, so it is asked until it answers."""
+        listing = self.command("ps", "--all", "--quiet", *[f"--filter=label={label}"] * bool(label))
+        return eventually(lambda: (done := run(listing)).returncode == 0 and done).stdout.split()
 
     @cached_property
     def busybox(self):
@@ -160,6 +164,7 @@ def _running(command, hide):
     folder = Path(tempfile.mkdtemp(prefix="sbx-docker-")).resolve()
     folder.chmod(0o711)
     engine, log = Engine(folder), folder / "log"
+    engine.socket.parent.mkdir(0o711)
     apart = [
         "setpriv",
         "--pdeathsig=TERM",
@@ -183,6 +188,12 @@ def _running(command, hide):
         assert process.poll() is None, f"the engine did not start: {log.read_text()}"
         return subprocess.run(engine.command("ps"), capture_output=True).returncode == 0
 
+    def emptied():
+        """A forced removal fails on a container that the engine is removing, and does not wait for it."""
+        if left := engine.containers(label=None):
+            run(engine.command("rm", "--force", *left))
+        return not left
+
     def cgroups_gone():
         left = [path for path, _, _ in os.walk("/sys/fs/cgroup", topdown=False) if folder.name in path]
         for path in left:
@@ -195,7 +206,7 @@ def _running(command, hide):
         yield engine
     finally:
         with contextlib.suppress(AssertionError):
-            engine.docker("rm", "--force", *engine.docker("ps", "--all", "--quiet").split())
+            eventually(lambda: process.poll() is not None or emptied())
         process.terminate()
         process.wait(120)
         eventually(cgroups_gone)

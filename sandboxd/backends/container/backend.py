@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _THREADS, _ATTEMPTS = 8, 4
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 # How long root's guest may take to hand its files over when it ends.
 _HAND_OVER_SECONDS = 300
 log = logging.getLogger("sandboxd")
@@ -170,6 +171,8 @@ def _lay_out(engine: "Engine", plan: Plan, image: dict[str, Any], in_use: bool) 
     owner, root = choose_owner(plan, in_use), plan.policy.container.root
     user = (0, 0) if root or engine.is_rootless else owner  # a rootless engine's root is its user
     env = dict(entry.partition("=")[::2] for entry in (image.get("Config") or {}).get("Env") or [])
+    # A proxy that the image was built behind is out of reach, and would displace the sandbox's own.
+    env = {name: value for name, value in env.items() if name.lower() not in _PROXY_VARIABLES}
     if root:
         env |= {"USER": "root", "LOGNAME": "root"}
     if root and owner[0] != 0:  # else git distrusts a repository that is not root's

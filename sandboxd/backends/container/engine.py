@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import docker
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 from docker.errors import APIError, DockerException, NotFound
 from docker.utils import version_lt
 
@@ -53,6 +54,13 @@ def _environment() -> dict[str, str]:
     return os.environ | ({"DOCKER_HOST": f"unix://{other}"} if other else {})
 
 
+def _client(version: str) -> Any:
+    """Without a version the package would ask for one at once, and through the user's proxy."""
+    api = docker.from_env(version=version, environment=_environment()).api
+    api.trust_env = False
+    return api
+
+
 class Engine:
     """Every method but `attach` blocks."""
 
@@ -62,10 +70,11 @@ class Engine:
                 f"DOCKER_HOST={host} is not supported; forward the engine's socket with ssh -L"
             )
         with _explained("describe itself"):
-            self._api: Any = docker.from_env(environment=_environment()).api
-            self._api.trust_env = False  # or requests would send the engine's calls to the user's proxy
+            with contextlib.closing(_client(MINIMUM_DOCKER_API_VERSION)) as first:
+                version = first.version(api_version=False)
+            self._api = _client(version["ApiVersion"])
             self.info: dict[str, Any] = self._api.info()
-            self.is_podman = "Podman" in str(self._api.version().get("Components"))
+        self.is_podman = "Podman" in str(version.get("Components"))
         self.socket: str | None = getattr(self._api.get_adapter(self._api.base_url), "socket_path", None)
         self.is_rootless = "name=rootless" in (self.info.get("SecurityOptions") or [])
         # Before this, a read-only mount leaves the mounts beneath it writable.
@@ -121,14 +130,19 @@ class Engine:
     def remove(self, container: str, grace: float = 0) -> None:
         """Return when it is gone. For `grace` seconds it may still end by itself."""
         started, pause = time.monotonic(), 0.005
-        with _explained("remove the container"), contextlib.suppress(NotFound):
+        reason = "it is still there"
+        with _explained("remove the container"):
             while (waited := time.monotonic() - started) < grace + START_SECONDS:
-                running = self._api.inspect_container(container)["State"]["Running"]
-                if waited >= grace or not running:
-                    with contextlib.suppress(APIError):  # the engine is removing it already
+                try:
+                    running = self._api.inspect_container(container)["State"]["Running"]
+                    if waited >= grace or not running:
                         self._kill_and_remove(container, running)
+                except NotFound:
+                    return
+                except APIError as error:  # any call may fail while the engine is removing it by itself
+                    reason = str(error.explanation)
                 time.sleep(pause := min(pause * 2, 0.1))
-            raise Unenforceable(f"the container engine did not remove {container[:12]}")
+        raise Unenforceable(f"the container engine did not remove {container[:12]}: {reason}")
 
     def sweep(self) -> None:
         """Remove containers that were made and never ran: only running ones notice their daemon's death."""

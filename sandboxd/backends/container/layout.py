@@ -86,7 +86,7 @@ class Layout:
     def witness(self) -> Witness:
         points = (self._on_host(os.path.dirname(target), os.path.basename(target)) for target in self._mounts)
         own = [path for path in points if path and within(path, *(mount.source for mount in self.private))]
-        return Witness([*(mount.source for mount in self._mounts.values()), *own])
+        return Witness([*(mount.source for mount in self._mounts.values()), *own], pinned=self._props)
 
     def _holder(self, target: str) -> Grant | None:
         holders = (mount for mount in self._mounts.values() if within(target, mount.target))

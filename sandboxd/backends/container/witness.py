@@ -30,10 +30,12 @@ class Witness:
     """Tells whether paths led to the same files all along, even if one was swapped and swapped back.
 
     A rename changes the ctime both of the file and of its folder. So does a folder's gaining an entry just as
-    its parent does, so a busy tree can raise a false alarm.
+    its parent does, so a busy tree can raise a false alarm. The way to `pinned`, which no sandbox can rename,
+    raises none.
     """
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], pinned: str = "/") -> None:
+        self._pinned = pinned
         steps = {str(step) for path in paths for step in (path, *Path(path).parents)}
         self._seen = dict(_look(steps))
         for path in steps:
@@ -46,7 +48,8 @@ class Witness:
             if path not in now or not os.path.samestat(seen, now[path]):
                 return path
         changed = {path for path, seen in self._seen.items() if now[path].st_ctime_ns != seen.st_ctime_ns}
-        return next((path for path in changed - {"/"} if os.path.dirname(path) in changed), None)
+        movable = (path for path in changed if not within(self._pinned, path))
+        return next((path for path in movable if os.path.dirname(path) in changed), None)
 
 
 def _look(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
