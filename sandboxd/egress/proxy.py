@@ -97,7 +97,7 @@ class Proxy:
                 await inside.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
                 writer.write(client.trailing_data[0])
                 upward = partial(_send_all, inside, writer)
-            await _exchange(upward, inside, reader)
+            await _exchange(upward, inside, reader, is_tunnel=not forward)
 
     async def _open(
         self, request: h11.Request, route: _Route, cleanup: contextlib.ExitStack
@@ -175,7 +175,7 @@ async def _send_all(inside: Inside, writer: asyncio.StreamWriter) -> None:
 
 
 async def _exchange(
-    upward: Callable[[], Awaitable[None]], inside: Inside, reader: asyncio.StreamReader
+    upward: Callable[[], Awaitable[None]], inside: Inside, reader: asyncio.StreamReader, is_tunnel: bool
 ) -> None:
     """Pass the answer down until the far side closes. A client that has closed gets a last while for it."""
 
@@ -187,6 +187,8 @@ async def _exchange(
     async with asyncio.timeout(None) as linger:
         task = asyncio.create_task(up())
         try:
+            if not is_tunnel:  # a server may close without saying so, and the client never asked it to
+                await inside.send(await reader.readuntil(b"\n") + b"Connection: close\r\n")
             while data := await reader.read(CHUNK):
                 await inside.send(data)
         finally:

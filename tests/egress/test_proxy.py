@@ -11,7 +11,7 @@ import pytest
 import sandboxd
 from sandboxd import errors
 from tests.rig import need_programs
-from tests.rig.web import serving
+from tests.rig.web import Handler, serving
 
 
 def test_an_allowed_host_is_reached_and_another_is_denied_by_name(start, server, site):
@@ -62,6 +62,22 @@ def test_nothing_after_the_first_request_is_forwarded(start, server):
     assert session.shell(talk, stdin=request * 2).stdout.count("hello") == 1
     assert [headers["Host"] for _, headers in server.seen] == [server.host]
     assert " 400 " in session.shell(talk, stdin="not http\r\n\r\n").stdout
+
+
+@pytest.mark.native
+def test_a_client_that_keeps_its_connection_is_told_to_make_another(start, site):
+    class Persistent(Handler):
+        protocol_version = "HTTP/1.1"
+
+    with serving(site, Persistent) as server:
+        session = start("--allow", server.host).client().session()
+        code = f"""import http.client, os
+connection = http.client.HTTPConnection(os.environ["http_proxy"].rpartition("/")[2])
+for _ in range(3):
+    connection.request("GET", "http://{server.host}/page")
+    print(connection.getresponse().read().decode())"""
+        result = session.exec(["python3", "-c", code])
+    assert result.stdout == "hello\n" * 3, result.stderr
 
 
 @pytest.mark.native

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan
+from sandboxd.backends.base import Backend, Cell, Grant, Guard, Options, Plan, env_for
 from sandboxd.backends.container import programs, settings
 from sandboxd.backends.container.layout import Layout, choose_owner
 from sandboxd.backends.container.streams import Silent, Streams
@@ -177,11 +177,9 @@ def _lay_out(engine: "Engine", plan: Plan, image: dict[str, Any], in_use: bool) 
         env |= {"USER": "root", "LOGNAME": "root"}
     if root and owner[0] != 0:  # else git distrusts a repository that is not root's
         env |= {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
-    if user[0] == 0:  # else tar restores owners, which takes a capability or gives the files to strangers
-        env |= {"TAR_OPTIONS": "--no-same-owner"}
     # Whoever reaches the engine's socket can leave any container.
     more = [Guard(os.path.realpath(engine.socket), hidden=True)] if engine.socket else []
-    return Layout(plan, owner, user, env, more)
+    return Layout(plan, owner, user, env | env_for(user[0]), more)
 
 
 def _order(plan: Plan, layout: Layout, mounts: list[Grant], limits: dict[str, str]) -> bytes:
