@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from sandboxd.errors import BadRequest, Busy, Denied, NotFound, SandboxError
+from sandboxd.errors import BadRequest, Busy, Denied, NotFound, SandboxError, Unauthorized
 from sandboxd.oversight.acts import Act
 from sandboxd.policy import hosts
 from sandboxd.policy.caller import Caller
@@ -58,12 +58,17 @@ class Approvals:
         if earlier and earlier.token not in act.caller.lineage:
             return earlier
         self._check_room(act)
-        shown = _describe(act, digest, reason, self.timeout_ms)
+        timeout_ms = self.timeout_ms
+        if act.request and act.caller.expires:  # a connection is a process's, which may outlive its token
+            timeout_ms = min(timeout_ms, int((act.caller.expires - time.time()) * 1000))
+        shown = _describe(act, digest, reason, timeout_ms)
         pending = self._pending[shown["id"]] = Pending(act, shown, asyncio.get_running_loop().create_future())
         try:
             self._on_pending(pending)
-            return await asyncio.wait_for(pending.answer, self.timeout_ms / 1000)
+            return await asyncio.wait_for(pending.answer, timeout_ms / 1000)
         except TimeoutError:
+            if timeout_ms < self.timeout_ms:
+                raise Unauthorized("the token expired while the call waited for approval") from None
             return None
         finally:
             del self._pending[shown["id"]]

@@ -1,10 +1,11 @@
 """The overseer that decides: it applies the rules, waits for approvers, and works the breaker."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from sandboxd import units
-from sandboxd.errors import Denied, SessionGone, Unauthorized
+from sandboxd.errors import Denied, SandboxError, SessionGone, Unauthorized
 from sandboxd.oversight.acts import Act, Overseer
 from sandboxd.oversight.approvals import Approvals, digest_of
 from sandboxd.oversight.breaker import Breaker
@@ -17,30 +18,41 @@ _WATCHING = frozenset(["ps", "wait", "attach", "resize", "signal"])
 class Gate(Overseer):
     def __init__(self, approvals: Approvals, breaker: Breaker) -> None:
         self.approvals, self.breaker = approvals, breaker
+        # Judging may take seconds, and an act that is withdrawn meanwhile must not start to wait.
+        self._undecided: dict[Act, SandboxError | None] = {}
 
     async def admit(self, act: Act) -> None:
         if act.request is None and act.action != "egress":
             return
         if self.breaker.streaks:
             self._check_paused(act)
-        if act.policy.rules and (verdict := await rulebook_of(act.policy).judge(act)):
-            await self._decide(act, verdict)
+        if act.policy.rules:
+            self._undecided[act] = None
+            try:
+                if verdict := await rulebook_of(act.policy).judge(act):
+                    await self._decide(act, verdict)
+            finally:
+                del self._undecided[act]
         if self.breaker.streaks and act.request and act.action not in _WATCHING:
             self.breaker.count_success(act.session)
 
     def record(self, act: Act, outcome: Any) -> None:
         if act.action == "token.revoke":
-            self.approvals.withdraw(
+            self.withdraw(
                 lambda other: act.facts["token"] in other.caller.lineage,
                 Unauthorized("the token was revoked; get a new one"),
             )
         elif act.action == "session.destroy" and outcome is None:
-            self.approvals.withdraw(
+            self.withdraw(
                 lambda other: other.session == act.session,
                 SessionGone("the session was destroyed while the call waited for approval"),
             )
             self.approvals.forget(act.session)
             self.breaker.reset(act.session)
+
+    def withdraw(self, chosen: Callable[[Act], bool], error: SandboxError) -> None:
+        self._undecided |= dict.fromkeys(filter(chosen, self._undecided), error)
+        self.approvals.withdraw(chosen, error)
 
     def _check_paused(self, act: Act) -> None:
         if act.action not in _WATCHING and self.breaker.left_ms(act.session):
@@ -61,6 +73,8 @@ class Gate(Overseer):
         message = f"{act.action} is denied by {reason}"
         if verdict.decision == "ask":
             ruling["request_digest"] = digest = await asyncio.to_thread(digest_of, act)
+            if withdrawn := self._undecided[act]:
+                raise withdrawn
             ruling["answer"] = answer = await self.approvals.ask(act, digest, reason)
             if answer and answer.approved:
                 return

@@ -1,11 +1,19 @@
 """Rules, approvals and the breaker, on a real daemon."""
 
+import asyncio
 import json
 import subprocess
 
 import pytest
 
 from sandboxd.errors import Denied, ExceedsCeiling, SessionGone, Unauthorized
+from sandboxd.oversight.acts import Act
+from sandboxd.oversight.approvals import Approvals
+from sandboxd.oversight.breaker import Breaker
+from sandboxd.oversight.gate import Gate
+from sandboxd.policy import Policy
+from sandboxd.policy.caller import Caller
+from sandboxd.wire.operations import parse_operation
 from tests.oversight.conftest import PROFILE, Admin
 from tests.rig import eventually, need_programs
 
@@ -78,6 +86,37 @@ def test_a_request_ends_with_its_caller_its_token_or_its_session(ruled, agent, a
     admin.next(agent)
     agent.destroy()
     assert isinstance(call.exception(), SessionGone)
+
+
+def test_a_session_that_ends_while_a_call_is_judged_leaves_no_request():
+    gate, policy = Gate(Approvals(), Breaker()), Policy.parse({"rules": [{"decision": "ask", "op": "exec"}]})
+
+    async def scenario():
+        request = parse_operation({"op": "exec", "command": "true"})
+        call = asyncio.create_task(gate.admit(Act("exec", Caller(), policy, "s", request=request)))
+        await asyncio.sleep(0)
+        assert not gate.approvals.waiting()
+        gate.record(Act("session.destroy", Caller(), policy, "s"), None)
+        await asyncio.wait_for(call, 30)
+
+    with pytest.raises(SessionGone):
+        asyncio.run(scenario())
+
+
+def test_a_request_does_not_outlive_its_token(ruled, agent, admin):
+    with pytest.raises(Unauthorized, match="expired"):
+        ruled.client(agent.token(ttl=1)).session().shell("touch a")
+    assert not admin.pending(agent)
+
+
+@pytest.mark.native
+def test_a_daemon_that_stops_tells_a_waiting_call_that_it_did_not_run(start, meanwhile):
+    daemon = start(profile=PROFILE)
+    admin, session = Admin(daemon), daemon.client().create()
+    call = meanwhile(daemon.http, "POST", f"/sessions/{session.id}", {"op": "exec", "command": "touch a"})
+    admin.next(session)
+    daemon.stop()
+    assert call.result().status == 503 and "was not run" in call.result().message
 
 
 def test_the_command_line_shows_requests_as_text_and_answers_them(ruled, agent, admin, meanwhile):

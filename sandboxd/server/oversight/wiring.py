@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from sandboxd.errors import describe
+from sandboxd.errors import Unavailable, describe
 from sandboxd.oversight import trail
 from sandboxd.oversight.acts import Overseer
 from sandboxd.oversight.approvals import Approvals
@@ -36,3 +36,10 @@ def add_routes(app: web.Application) -> None:
         elif isinstance(overseer, Audit):
             app[routes.TRAIL] = overseer.writer
     app.add_routes([*routes.routes, *console.routes])
+    app.on_shutdown.append(_withdraw_calls)
+
+
+async def _withdraw_calls(app: web.Application) -> None:
+    """Connections wait on, since a running command may need one to finish."""
+    error = Unavailable("the node is stopping, so the call that waited for approval was not run")
+    app[routes.GATE].withdraw(lambda act: act.request is not None, error)
