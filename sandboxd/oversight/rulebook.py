@@ -114,7 +114,7 @@ _path_pattern = lru_cache(maxsize=4096)(PathPattern)
 def _on_files(rules: list[Rule], request: wire.FileOperation, workspace: str) -> list[Verdict]:
     places, verdicts = places_of(request, workspace), []
     for rule in rules:
-        pattern = _path_pattern(rule.path, workspace) if rule.path else None
+        pattern = _path_pattern(rule.path) if rule.path else None
         # A move reads and deletes only where it comes from, unless it overwrites.
         spares_target = rule.op == "read" or (
             rule.op == "delete" and not getattr(request, "overwrite", False)

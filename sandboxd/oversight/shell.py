@@ -19,6 +19,7 @@ _BACKTICKS = re.compile(r"\\.|`((?:\\.|[^\\`])*)`|(\$\((?!\())", re.DOTALL)
 _PATTERN = re.compile(r"\\.|([*?]|\[[^][]*\]|\{[^{},]*,[^{}]*\})", re.DOTALL)
 _C_ESCAPE = re.compile(r"\\(?:(x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{1,4})|([0-7]{1,3})|(.))", re.DOTALL)
 _C_CHARACTERS = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
+_AFTER_HEREDOC = re.compile(r"""(<<-? *['"]?\w+['"]?)((?: +\d?>[>&]? *[\w./-]+)+)(?= *[|&])""")
 _ENDS_IN_COMMAND = ("list", "pipeline", "negated_command", "redirected_statement")
 
 
@@ -40,6 +41,9 @@ def parse(text: str, stdin: str | None = None) -> Script:
         return Script([Simple(text.split(), stdin)], [], True)
     source = text.encode(errors="replace")
     root = _parser().parse(source).root_node
+    if root.has_error:  # it cannot read `a <<END 2>&1 | b`, but can with the redirections swapped
+        source = _AFTER_HEREDOC.sub(r"\2 \1", text).encode(errors="replace")
+        root = _parser().parse(source).root_node
     commands: list[Simple] = []
     nested: list[str] = []
     whole = not root.has_error
@@ -61,6 +65,8 @@ def parse(text: str, stdin: str | None = None) -> Script:
             redirects.setdefault(last.id, []).extend(children[1:])
         elif kind == "command_substitution" and _text(node).startswith("`") and "\\" in _text(node):
             nested.append(_QUOTED_ESCAPE.sub(r"\1", _text(node)[1:-1]))
+        elif kind == "comment" and source.endswith((b"\\ ", b"\\\t"), 0, node.start_byte):
+            whole = False  # after an escaped blank, # is part of a word
         elif may_hide and (kind in ("word", "regex", "extglob_pattern") or _expands(node)):
             # It misses backticks in a here-document and in ${...}, and sometimes $(...) too.
             found = list(_BACKTICKS.finditer(_outside(node)))
@@ -68,6 +74,18 @@ def parse(text: str, stdin: str | None = None) -> Script:
             whole = whole and not any(each[2] for each in found)
         stack += children
     return Script(commands, nested, whole)
+
+
+def rename_variable(text: str, old: str, new: str) -> str:
+    """Where the shell would expand it, and so not in quoted text."""
+    source = text.encode()
+    root = _parser().parse(source).root_node
+
+    def renamed(found: re.Match[bytes]) -> bytes:
+        node = root.descendant_for_byte_range(*found.span())
+        return new.encode() if node and node.type == "variable_name" else found[0]
+
+    return re.sub(rb"\b%s\b" % old.encode(), renamed, source).decode()
 
 
 @cache

@@ -57,7 +57,7 @@ PUSHES = [
         "cat <<E\n$(git push)\nE",
         "echo ${A:-`git push`}",
     ),
-    "echo `echo \\`git push\\``",
+    *("echo `echo \\`git push\\``", "cat <<'E' 2>&1 >log && git push\nx\nE"),
 ]
 HARMLESS = [
     *('echo "git push"', "echo git push", "git status # git push", "git commit -m push", "git stash push"),
@@ -70,6 +70,7 @@ HARMLESS = [
         "bash --version",
     ),
     *('git -C "$PWD" status', "git add *.py", "[ -f git ] || echo $((1 + 2))", "echo é 'git' push"),
+    "cat - <<'E' 2>&1 | tail -5\ngit push\nE",
 ]
 UNSURE = [
     *("git push_; 'unclosed", "A=git; $A push", "$(echo git) push", "git $(echo push)", "git p{u,u}sh"),
@@ -81,7 +82,7 @@ UNSURE = [
         "${A}env git push",
         'git push""$""',
     ),
-    *("cat <<-E\n\t$(git push)\n\tE", "env " * 20 + "git push", "<<<then<\t;=[>git"),
+    *("cat <<-E\n\t$(git push)\n\tE", "env " * 20 + "git push", "<<<then<\t;=[>git", "echo \\ #; git push"),
 ]
 
 
@@ -165,10 +166,16 @@ def test_argv_input_and_long_text_are_matched_too(op, fields, decision):
     ],
 )
 @pytest.mark.parametrize(
-    "pattern", ["secrets", "secrets/", "/workspace/secrets/**", "/srv/app/secrets", "secr*"]
+    "pattern", ["secrets/", "/workspace/secrets/**", "/srv/app/secrets", "secr*", "/srv", "/*/app/secrets"]
 )
 def test_a_path_is_matched_in_any_spelling(pattern, path):
     assert decide(deny(path=pattern), "read", "/srv/app", path=path) == "deny"
+
+
+def test_a_folder_above_the_workspace_holds_it_and_lends_it_no_name():
+    assert decide(deny(path="secrets"), "pack", "/srv/app", path="/srv") == "deny"
+    assert decide(deny(path="secrets"), "pack", "/srv/app", path="/srv/other") is None
+    assert decide(deny(path="app"), "read", "/workspace/app", path="a") is None
 
 
 @pytest.mark.parametrize(
