@@ -30,7 +30,13 @@ def on_runner() -> bool:
 def script_command(arguments: Arguments) -> str:
     """The script as shell text. The settings share its first line, so errors give its own line numbers."""
     name, words = shlex.quote(arguments.script), shlex.join(arguments.argv)
-    return f"set -eo pipefail -- {words}; BASH_ARGV0={name}; {read_source(arguments.script)}"
+    text = read_source(arguments.script)
+    # bash sets it only for a file, and lets nothing else. Left empty, it would skip a script's `main`.
+    if "BASH_SOURCE" in text:
+        from sandboxd.oversight.shell import rename_variable
+
+        text = f'SANDBOX_SOURCE=("$0"); {rename_variable(text, "BASH_SOURCE", "SANDBOX_SOURCE")}'
+    return f"set -eo pipefail -- {words}; BASH_ARGV0={name}; {text}"
 
 
 def stop_workflow_commands(as_json: bool) -> None:

@@ -99,6 +99,16 @@ def test_off_a_runner_a_script_is_like_any_command(remote):
     assert (done.returncode, done.stdout, done.stderr) == (0, "step.sh a  b $c é\n", "piped")
 
 
+def test_a_script_finds_itself_as_it_would_under_bash(remote):
+    text = """set -u
+main() { echo "$(dirname "${BASH_SOURCE[0]}")" ${BASH_SOURCE%.sh} '$BASH_SOURCE'; }
+if [[ $BASH_SOURCE == "$0" ]]; then main; fi
+"""
+    (remote.folder / "ci").mkdir()
+    (remote.folder / "ci/test.sh").write_text(text)
+    assert remote.ok("exec", "--script", "ci/test.sh") == "ci ci/test $BASH_SOURCE\n"
+
+
 def test_a_script_that_cannot_be_used_is_refused(remote, scratch):
     (remote.folder / "wide.sh").write_text("true", encoding="utf-16")
     (scratch / "private").write_text("hunter2")
