@@ -1,12 +1,14 @@
-"""What each adapter adds to the client call beneath it. This needs the `harnesses` extra."""
+"""What each adapter adds to the client call beneath it, and MCP end to end. Needs the `harnesses` extra."""
 
 import asyncio
 import os
+from functools import partial
 
 from benchmarks.harness import ECHO, daemon, interleave
 
 AT_MOST = 1.2
 TEXT = ECHO[-1]
+LINE = f"{'x' * 39}\n"
 
 
 def run(report):
@@ -25,13 +27,7 @@ def run(report):
             report.times(f"{name} / the client's call", times["ours"], times["beneath"], AT_MOST)
 
         def compare_awaited(name, ours, beneath):
-            """Ten calls a turn, so that starting the loop does not hide the difference."""
-
-            async def ten(call):
-                for _ in range(10):
-                    await call()
-
-            subjects = {"ours": lambda: runner.run(ten(ours)), "beneath": lambda: runner.run(ten(beneath))}
+            subjects = {"ours": lambda: runner.run(_ten(ours)), "beneath": lambda: runner.run(_ten(beneath))}
             times = interleave(subjects, batch=1)
             report.times(f"{name} / the client's call", times["ours"] / 10, times["beneath"] / 10, AT_MOST)
 
@@ -56,7 +52,7 @@ def run(report):
         compare_awaited("pydantic-ai, a command", lambda: backend.run(ECHO), lambda: twin.exec(ECHO))
         compare_awaited("Inspect, a command", lambda: inspect.exec(ECHO), lambda: twin.exec(ECHO))
 
-        session.write("file", f"{'x' * 39}\n" * 25)
+        session.write("file", LINE * 25)
         compare(
             "toolset, a 1 KB read",
             lambda: toolset.call("read", {"path": "file"}),
@@ -66,3 +62,51 @@ def run(report):
             "pydantic-ai, a 1 KB read", lambda: backend.read_bytes("file"), lambda: twin.read_bytes("file")
         )
         compare_awaited("Inspect, a 1 KB read", lambda: inspect.read_file("file"), lambda: twin.read("file"))
+        _mcp(report, running, session)
+
+
+def _mcp(report, running, session):
+    """The SDK's client on each transport, beside the Python client."""
+    from anyio.from_thread import start_blocking_portal
+
+    from tests.rig.mcp_clients import over_http, over_stdio
+
+    session.write("page", LINE * 600)  # about as much as one reply holds
+    session.write("large", LINE * 25_000)
+    token = session.token()
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(session.asynchronous()) as twin,
+        portal.wrap_async_context_manager(over_http(running, token)) as http,
+        portal.wrap_async_context_manager(
+            over_stdio(env={"SANDBOX_URL": running.url, "SANDBOX_TOKEN": token})
+        ) as stdio,
+    ):
+
+        async def call(client, tool, arguments):
+            assert (await client.call_tool(tool, arguments)).is_error == (not arguments)
+
+        clients = {"HTTP": http, "stdio": stdio}
+        for job, tool, arguments, beneath in [
+            ("a command", "shell", {"command": TEXT}, partial(twin.shell, TEXT)),
+            ("1 MB of output", "shell", {"command": "cat large"}, partial(twin.shell, "cat large")),
+            ("a 1 KB read", "read", {"path": "file"}, partial(twin.read, "file")),
+            ("a 24 KB read", "read", {"path": "page"}, partial(twin.read, "page")),
+            ("a page of 1 MB", "read", {"path": "large"}, partial(twin.read, "large", max_bytes=30_000)),
+            # It is refused for its arguments before any session is asked, so this is the SDK's own share.
+            ("the SDK alone", "read", {}, partial(twin.shell, TEXT)),
+        ]:
+            subjects = {name: partial(call, client, tool, arguments) for name, client in clients.items()}
+            subjects["beneath"] = beneath
+            times = interleave(
+                {name: partial(portal.call, _ten, each) for name, each in subjects.items()}, batch=1
+            )
+            against = "the client's call" if arguments else "the client's command"
+            for name in clients:
+                report.times(f"MCP over {name}, {job} / {against}", times[name] / 10, times["beneath"] / 10)
+
+
+async def _ten(call):
+    """Ten calls a turn, so that starting the loop does not hide the difference."""
+    for _ in range(10):
+        await call()

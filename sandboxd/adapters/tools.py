@@ -21,7 +21,8 @@ Steps = Generator[Json, Any, str]
 MAX_CHARACTERS = 30_000
 MAX_LINE = 2000
 MAX_FOUND = 200
-_BLOCK = 256 << 10
+# Bytes to fetch at once: to fill one reply, and to pass over lines.
+_WINDOW, _STRIDE = 32 << 10, 1 << 20
 _CUT = "[the rest of this line is left out]"
 _PATH = "Relative to the workspace, or absolute."
 _CWD = "The folder to start in. By default the workspace."
@@ -69,19 +70,16 @@ class Shell(Tool):
     command: str = Field(description="Shell text, as for bash -c.")
     cwd: str = Field(default="", description=_CWD)
     timeout: float = Field(
-        default=0,
-        ge=0,
-        le=1e9,
-        description="Seconds until it is killed. 0 is the default, at most 10 minutes.",
+        default=0, ge=0, le=1e9, description="Seconds until it is killed. With 0, it gets up to 10 minutes."
     )
 
     def steps(self) -> Steps:
         timeout = max(1, round(self.timeout * 1000)) if self.timeout else None
         result = yield {"op": "exec", "command": self.command, "cwd": self.cwd, "timeoutMs": timeout}
-        stdout, stderr = result["stdout"], result["stderr"]
+        stdout, stderr, is_part = result["stdout"], result["stderr"], result["truncated"]
         # Each has half the room, and whatever the other leaves.
-        stdout = _clip(stdout, MAX_CHARACTERS - min(len(stderr), MAX_CHARACTERS // 2))
-        stderr = stderr and f"[stderr]\n{_clip(stderr, MAX_CHARACTERS - len(stdout))}"
+        stdout = _clip(stdout, MAX_CHARACTERS - min(len(stderr), MAX_CHARACTERS // 2), is_part)
+        stderr = stderr and f"[stderr]\n{_clip(stderr, MAX_CHARACTERS - len(stdout), is_part)}"
         return _join(stdout, stderr, f"[exit code {result['exitCode']}]")
 
 
@@ -98,17 +96,19 @@ class Read(Tool):
     def steps(self) -> Steps:
         first = max(self.offset, 1)
         to_skip, position, window, ended = first - 1, 0, b"", False
-        while not ended and len(window) < _BLOCK:
-            request = {"path": self.path, "offset": position, "maxBytes": _BLOCK, "encoding": "base64"}
+        while not ended and len(window) < _WINDOW:
+            size = _STRIDE if to_skip and position else _WINDOW
+            request = {"path": self.path, "offset": position, "maxBytes": size, "encoding": "base64"}
             block = binascii.a2b_base64((yield {"op": "read", **request}))
             if b"\0" in block:
                 raise NotText(f"{self.path!r} is not text; look at it with a command such as file or od")
-            position, ended = position + len(block), len(block) < _BLOCK
+            position, ended = position + len(block), len(block) < size
             *skipped, rest = block.split(b"\n", to_skip)
             to_skip -= len(skipped)
             window += b"" if to_skip else rest
         if not window:
             return f"[the file ends before line {first}]" if position else "[the file is empty]"
+        window, ended = window[:_WINDOW], ended and len(window) <= _WINDOW
         lines = window.decode(errors="replace").removesuffix("\n" if ended else "").split("\n")
         whole = lines if ended else lines[:-1] or lines
         shown = _fit(
@@ -165,18 +165,7 @@ class Readdir(Tool):
 
     def steps(self) -> Steps:
         entries = yield {"op": "readdir", "path": self.path, "detail": True}
-        lines = [
-            entry["name"]
-            + (
-                "/"
-                if entry["isDirectory"]
-                else "@"
-                if entry["isSymbolicLink"]
-                else f"\t{entry['size']} bytes"
-            )
-            for entry in entries
-        ]
-        return _listing(lines, "the folder is empty", "use glob to pick some")
+        return _listing([*map(_entry, entries)], "the folder is empty", "use glob to pick some")
 
 
 class Glob(Tool):
@@ -304,6 +293,11 @@ def _schema(tool: type[Tool]) -> Json:
     return tool.model_json_schema()
 
 
+def _entry(entry: Json) -> str:
+    mark = "/" if entry["isDirectory"] else "@" if entry["isSymbolicLink"] else f"\t{entry['size']} bytes"
+    return f"{entry['name']}{mark}"
+
+
 def _state(process: Json) -> str:
     return "running" if process["running"] else f"exit code {process['exitCode']}"
 
@@ -312,11 +306,12 @@ def _join(*parts: str) -> str:
     return "\n".join([part.removesuffix("\n") for part in parts if part])
 
 
-def _clip(text: str, room: int) -> str:
+def _clip(text: str, room: int, is_part: bool = False) -> str:
     """A command tends to say what it does at the start, and how it went at the end."""
     if len(text) <= room:
         return text
-    return f"{text[: room // 3]}\n[{len(text) - room} characters left out]\n{text[room // 3 - room :]}"
+    note = f"[{'at least ' * is_part}{len(text) - room} characters left out]"
+    return f"{text[: room // 3]}\n{note}\n{text[room // 3 - room :]}"
 
 
 def _fit(lines: list[str]) -> list[str]:

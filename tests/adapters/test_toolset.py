@@ -59,9 +59,16 @@ def test_a_failing_command_is_no_error(call):
 
 
 def test_long_output_keeps_both_ends_of_both_streams(call):
-    reply = call("shell", command="seq 200000; seq 300000 >&2; sleep 60", timeout="2")
+    reply = call("shell", command="seq 200000; seq 300000 >&2", timeout="100")
     assert len(reply) < MAX_CHARACTERS + 200 and reply.count("characters left out") == 2
-    assert reply.startswith("1\n2\n") and "200000\n[stderr]\n1\n" in reply and "timed out" in reply[-100:]
+    assert reply.startswith("1\n2\n") and "200000\n[stderr]\n1\n" in reply
+    assert reply.endswith("300000\n[exit code 0]")
+
+
+def test_what_a_limit_did_is_in_the_reply(session):
+    call = Toolset(session.narrow({"limits": {"output": 100_000}})).call
+    assert "[at least " in call("shell", {"command": "seq 100000"})
+    assert "timed out" in call("shell", {"command": "sleep 600", "timeout": 0.05})
 
 
 def test_following_the_offsets_reads_a_long_file_whole(session, call):

@@ -1,38 +1,17 @@
 """Both transports, through the SDK's own client, in both eras of the protocol."""
 
 import asyncio
-import contextlib
 import json
-import os
-import sys
-from pathlib import Path
 
-import httpx2
 import pytest
-from mcp import Client, StdioServerParameters
-from mcp.client.streamable_http import streamable_http_client
 
 from tests.rig import eventually
 from tests.rig.daemon import processes_named, unique_sleep
+from tests.rig.mcp_clients import over_http, over_stdio
 
 pytestmark = [pytest.mark.native, pytest.mark.anyio]
 HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
 eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
-
-
-@contextlib.asynccontextmanager
-async def over_http(daemon, token=None, path="/mcp", **options):
-    headers = {"Authorization": f"Bearer {token or daemon.token}"}
-    async with (
-        httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False) as http,
-        Client(streamable_http_client(daemon.url + path, http_client=http), **options) as client,
-    ):
-        yield client
-
-
-def over_stdio(*flags, cwd=None, env=None, **options):
-    command, env = str(Path(sys.executable).with_name("sandbox")), os.environ | (env or {})
-    return Client(StdioServerParameters(command=command, args=["mcp", *flags], cwd=cwd, env=env), **options)
 
 
 @pytest.fixture(params=["http", "stdio"])
