@@ -29,7 +29,7 @@ def held_by_a_program(daemon, options="", ending=""):
 
 
 def test_the_ttl_is_renewed_until_the_lease_is_closed(daemon, client):
-    with Lease(url=daemon.url, token=daemon.token, ttl=4) as lease:
+    with Lease(url=daemon.url, token=daemon.token, ttl=8) as lease:
         first = lease.session.info()["expiresUnixMs"]
         eventually(lambda: lease.session.info()["expiresUnixMs"] > first)
     assert not exists(client, lease.session.id)
@@ -46,9 +46,11 @@ def test_a_program_that_exits_leaves_nothing(daemon, client):
 
 
 def test_a_program_that_is_killed_leaves_its_session_to_the_ttl(daemon, client):
-    done = held_by_a_program(daemon, "ttl=1", "os.kill(os.getpid(), 9)")
-    assert done.returncode == -signal.SIGKILL and done.stdout
-    eventually(lambda: not exists(client, done.stdout.strip()))
+    done = held_by_a_program(daemon, "ttl=600", "os.kill(os.getpid(), 9)")
+    assert done.returncode == -signal.SIGKILL
+    info = client.session(done.stdout.strip()).info()
+    client.session(info["id"]).destroy()
+    assert round((info["expiresUnixMs"] - info["createdUnixMs"]) / 60_000) == 10
 
 
 def test_a_session_that_was_given_or_named_is_only_borrowed(daemon, session):

@@ -205,5 +205,5 @@ def test_a_full_disk_is_freed_by_destroying_a_session(start, scratch):
     hog.destroy()
     eventually(lambda: daemon.http("POST", f"/sessions/{other.id}", {"op": "ps"}).status == 200)
     inside = f"/proc/{daemon.process.pid}/root{scratch}/audit"
-    assert "session.destroy" in [record["action"] for record in trail.newest_first(inside)]
+    eventually(lambda: "session.destroy" in [record["action"] for record in trail.newest_first(inside)])
     assert not faults(inside)

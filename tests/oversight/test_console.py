@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from sandboxd.errors import Denied
+from tests.oversight.conftest import PROFILE, Admin
 from tests.rig import eventually, need, need_programs
-from tests.rig.daemon import processes_named, unique_sleep
 
 MARKUP = "<img src=x onerror=document.title=1><b>"
 
@@ -47,9 +47,19 @@ class Page:
         ActionChains(self.driver).send_keys(*keys).perform()
 
     def tab_to(self, selector):
+        """From the top, since a Tab off the page's end goes to the browser's own controls."""
+        self.js("document.querySelector('#sign-out').focus()")
         eventually(
             lambda: self.js("document.activeElement.matches(arguments[0])", selector) or self.press("\t")
         )
+
+    def count(self, selector):
+        return self.js("document.querySelectorAll(arguments[0]).length", selector)
+
+    def accept(self):
+        from selenium.webdriver.support.expected_conditions import alert_is_present
+
+        eventually(lambda: alert_is_present()(self.driver)).accept()
 
     def look(self, scheme, width, file):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
@@ -62,7 +72,7 @@ class Page:
 
 
 @pytest.fixture
-def page(ruled):
+def page():
     need_programs("chromium", "chromedriver")
     need(importlib.util.find_spec("selenium"), "needs the selenium package")
     from selenium import webdriver
@@ -77,19 +87,24 @@ def page(ruled):
     ):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        driver.get(f"{ruled.url}/console")
         yield Page(driver)
 
 
 @pytest.mark.slow
-def test_the_console_from_the_keyboard(ruled, admin, page, meanwhile, tmp_path):
-    page.press(ruled.token, "\n")
+@pytest.mark.native
+def test_the_console_from_the_keyboard(meanwhile, start, page, tmp_path):
+    daemon = start(profile=PROFILE)  # the page shows all of a daemon, so no other test may use it
+    admin = Admin(daemon)
+    daemon.client().create("another")
+    page.driver.get(f"{daemon.url}/console")
+    eventually(lambda: page.js("document.activeElement.id") == "token")
+    page.press(daemon.token, "\n")
     eventually(lambda: "needs an admin token" in page.text("#notice"))
     page.press(admin.token, "\n")
     eventually(lambda: "none waiting" in page.text("main"))
 
-    with ruled.client().create("keyboard", labels={"note": MARKUP}) as session:
-        session.spawn(f"sleep {(seconds := unique_sleep())} # {MARKUP}")
+    with daemon.client().create("keyboard", labels={"note": MARKUP}) as session:
+        sleeper = session.spawn(f"sleep 600 # {MARKUP}")
         session.exists(MARKUP)
         with pytest.raises(Denied):
             session.shell("git push")
@@ -97,26 +112,27 @@ def test_the_console_from_the_keyboard(ruled, admin, page, meanwhile, tmp_path):
         for place in ("#approvals", "[data-labels]", ".process", "#audit"):
             eventually(lambda place=place: MARKUP in page.text(place))
         assert "\\u{1b}[31m\\u{202e}" in page.text("#approvals")
-        assert page.js("document.querySelectorAll('img, b').length") == 0
-        assert page.look("light", 1200, tmp_path / "wide.png") != page.look(
-            "dark", 360, tmp_path / "phone.png"
-        )
+        assert page.count("img, b") == 0
+        light = page.look("light", 1200, tmp_path / "wide.png")
+        assert page.look("dark", 360, tmp_path / "phone.png") != light
 
         page.tab_to("[data-once]")
         page.press("\n")
-        assert call.result().exit_code == 0
+        assert call.result(60).exit_code == 0
+        eventually(lambda: not page.count(".asking") and page.count(".process") == 1)
         page.tab_to("[data-stop]")
         page.press("\n")
-        eventually(lambda: not processes_named(seconds))
+        assert sleeper.wait(60).exit_code == 137
+        eventually(lambda: not page.count(".process"))
         page.tab_to("#audit-filter")
         page.press(f"denied {session.id}")
-        eventually(lambda: page.js("document.querySelectorAll('.record').length") == 1)
+        eventually(lambda: page.count(".record") == 1)
         assert "releases go through CI" in page.text("#audit")
         page.tab_to("#sessions-filter")
         page.press("keyboard")
         eventually(lambda: page.text("#sessions-count") == "1")
         page.tab_to("[data-destroy]")
         page.press("\n")
-        page.driver.switch_to.alert.accept()
-        eventually(lambda: ruled.http("GET", f"/sessions/{session.id}").status == 404)
+        page.accept()
+        eventually(lambda: daemon.http("GET", f"/sessions/{session.id}").status == 404)
     assert not [line for line in page.driver.get_log("browser") if line["source"] != "network"]
