@@ -12,19 +12,8 @@ from sandboxd.oversight import exports, trail
 from sandboxd.oversight.trustgraph import Record
 
 _POLL_SECONDS = 0.25
-_SHOWN = (
-    "program",
-    "command",
-    "path",
-    "to",
-    "host",
-    "port",
-    "process",
-    "token",
-    "exit_code",
-    "error",
-    "decision",
-)
+_TOUCHED = ("program", "command", "path", "to", "host", "port", "process", "token")
+_SHOWN = (*_TOUCHED, "exit_code", "error", "decision")
 
 
 def _define(parser: Parser) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import IO, Any
 
-from sandboxd.errors import BadRequest
+from sandboxd.errors import BadRequest, describe
 from sandboxd.oversight import trail
 from sandboxd.oversight.trustgraph import EXPORT_SCHEMA, Verifier
 from sandboxd.version import __version__
@@ -34,6 +34,8 @@ class Check:
                 self._of_text(file)
         except UnicodeDecodeError:
             raise BadRequest(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        except OSError as error:
+            raise describe(error, f"read {path}") from None
         except (ValueError, RecursionError) as error:
             raise BadRequest(f"{path}: not an OpenTrustGraph export: {error}") from None
         self._finish()
@@ -92,8 +94,8 @@ class Check:
 
     def _finish(self) -> None:
         self._report(self.verifier.finish())
-        if self._anchor:
-            self._report([f"no record has the entry_hash {self._anchor}"])
+        if self._anchor is not None:
+            self._report([f"no record has the entry_hash {self._anchor!r}"])
 
     def _report(self, faults: Iterable[str]) -> None:
         self.faults = [*self.faults, *faults][:MAX_FAULTS]

@@ -139,7 +139,8 @@ def test_an_export_verifies_however_it_was_saved(tmp_path):
     for saved in text, "\ufeff" + text.replace("\n", "\r\n"), json.dumps(json.loads(text), indent=2):
         file.write_text(saved)
         assert not faults(file, head.entry_hash)
-    assert "no record has" in faults(file, "sha256:00")
+    for anchor in "sha256:00", "":  # an unset variable gives the empty one
+        assert "no record has" in faults(file, anchor)
     file.write_text(text[: text.index('],"chain"')])
     assert "cut short" in faults(file)
 
