@@ -7,6 +7,7 @@ import pytest
 from tests.rig import eventually
 from tests.sessions.test_host_workspaces import COMMIT, REPOSITORY
 
+pytestmark = pytest.mark.backends("linux-user", "landlock-user", "landlock-root-abi2", "container")
 LOCAL = "git -c protocol.file.allow=always"
 
 
@@ -51,7 +52,7 @@ def test_a_worktree_out_of_sight_outlasts_gc_and_prune(start, workspace, host):
         assert session.shell("rm .git/worktrees/linked/index").exit_code == 1
 
 
-@pytest.mark.backends("landlock")
+@pytest.mark.backends("landlock-user")
 def test_a_removed_worktree_stays_removed_unless_its_tree_is_left(start, workspace, host):
     host("cd w; git worktree add -q gone; git worktree add -q kept")
     session = start("--workspace", workspace).client().session()
