@@ -72,13 +72,13 @@ class AsyncHttpTransport:
                 await asyncio.sleep(retries.pause_after(error))
 
     async def _send(self, request: Request) -> aiohttp.ClientResponse:
-        body = request.upload() if request.upload else request.encoded()
+        kind, body = request.encoded()
         assert body is None or isinstance(body, bytes), "files go through the blocking transport"
         return await self._session().request(
             request.method,
             URL(self._origin + self._endpoint.target(request), encoded=True),
             data=io.BytesIO(body) if body and len(body) > CHUNK else body,
-            headers=self._endpoint.headers(request),
+            headers=self._endpoint.headers(request) | {"Content-Type": kind},
             allow_redirects=False,
         )
 

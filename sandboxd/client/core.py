@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from sandboxd.client.method import Call, T, method
 from sandboxd.client.results import Json, Matches, Paths, Result, Stat, Token
-from sandboxd.client.transport import CHUNK, Request
+from sandboxd.client.transport import CHUNK, Request, as_bytes
 
 Policy = Mapping[str, Any]
 SessionT = TypeVar("SessionT")
@@ -40,9 +40,10 @@ def _given(fields: Json) -> Json:
 
 
 def _data(name: str, data: str | bytes | None) -> Json:
-    if data is None or isinstance(data, str):
+    """How bytes travel is the transport's affair. Long text is quicker as bytes too."""
+    if data is None or (isinstance(data, str) and len(data) <= CHUNK):
         return {name: data}
-    return {f"{name}Base64": binascii.b2a_base64(data, newline=False).decode()}
+    return {f"{name}Base64": as_bytes(data)}
 
 
 def _command(command: str | Sequence[str], options: Options) -> Json:
@@ -199,7 +200,7 @@ class SessionCore(Generic[ProcessT]):
             return self._call(
                 "write", _nothing, path=path, mode=mode, append=append or None, **_data("content", content)
             )
-        data = content.encode() if isinstance(content, str) else bytes(content)
+        data = as_bytes(content)
         return Call(self.transfer("PUT", "/file", path, mode)._replace(upload=lambda: data), _nothing)
 
     @method

@@ -105,12 +105,15 @@ class HttpTransport:
                 time.sleep(retries.pause_after(error))
 
     def _send(self, request: Request) -> tuple[Connection, Response]:
-        body = request.upload() if request.upload else request.encoded()
+        kind, body = request.encoded()
         connection = self._take()
         with self._watching(connection):
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be waiting
                 connection.request(
-                    request.method, self.endpoint.target(request), body, self.endpoint.headers(request)
+                    request.method,
+                    self.endpoint.target(request),
+                    body,
+                    self.endpoint.headers(request) | {"Content-Type": kind},
                 )
             return connection, connection.getresponse()
 

@@ -1,5 +1,6 @@
 """What the client asks of a transport, and the decisions that all transports share. No I/O."""
 
+import binascii
 import json
 import os
 import time
@@ -7,11 +8,13 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from sandboxd import errors
+from sandboxd import errors, media
 from sandboxd.errors import BadRequest, Busy, GuestLost, SandboxError, Unavailable, Unreachable
 
 Json = dict[str, Any]
 CHUNK = 256 << 10
+_MOST_IN_BASE64 = 32 << 10
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 _READ_ONLY = {"read", "stat", "readdir", "exists", "glob", "grep", "ps", "wait"}
 
 
@@ -34,11 +37,26 @@ class Request(NamedTuple):
     def is_repeatable(self) -> bool:
         return self.method == "GET" or self.key is not None or (self.body or {}).get("op") in _READ_ONLY
 
-    def encoded(self) -> bytes | None:
-        try:
-            return None if self.body is None else json.dumps(self.body, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise BadRequest("the request holds text that is not valid Unicode") from None
+    def encoded(self) -> tuple[str, bytes | Iterable[bytes] | None]:
+        """The body's media type, and the body."""
+        if self.upload:
+            return media.BYTES, self.upload()
+        if self.body is None:
+            return media.JSON, None
+        body = self.body
+        for name, data in self.body.items():
+            if isinstance(data, bytes) and name.endswith("Base64"):
+                if len(data) > _MOST_IN_BASE64:
+                    return media.RAW, b"\n".join((as_bytes(_to_json(body | {name: None})), data))
+                body = body | {name: binascii.b2a_base64(data, newline=False).decode()}
+        return media.JSON, as_bytes(_to_json(body))
+
+
+def as_bytes(data: str | bytes) -> bytes:
+    try:
+        return data.encode() if isinstance(data, str) else bytes(data)
+    except UnicodeEncodeError:
+        raise BadRequest("the request holds text that is not valid Unicode") from None
 
 
 class Transport(Protocol):
@@ -109,9 +127,8 @@ class Endpoint:
         return f"{self.base}{session}{request.route}{'?' * bool(query)}{urlencode(query, doseq=True)}"
 
     def headers(self, request: Request) -> dict[str, str]:
-        kind = "application/octet-stream" if request.upload else "application/json"
         key = {"Idempotency-Key": request.key} if request.key else {}
-        return {"Authorization": f"Bearer {self.token}", "Content-Type": kind, **key}
+        return {"Authorization": f"Bearer {self.token}", **key}
 
     def lost(self, error: object, connected: bool = True) -> Unreachable:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__

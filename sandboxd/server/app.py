@@ -8,6 +8,7 @@ from aiohttp import web
 from sandboxd.errors import MethodNotAllowed, NotFound, Unavailable
 from sandboxd.policy.caller import Caller
 from sandboxd.server import routes, transfers
+from sandboxd.server.holdings import BODIES, UNREAD, Holdings
 from sandboxd.server.http import NODE, PUBLIC_URL, TOKENS, endpoint, error_response, json_response
 from sandboxd.server.idempotency import ANSWERS, Answers
 from sandboxd.server.tokens import Tokens
@@ -18,6 +19,7 @@ from sandboxd.wire import openapi
 def make_app(node: Node, tokens: Tokens, public_url: str | None) -> web.Application:
     app = web.Application()
     app[NODE], app[TOKENS], app[ANSWERS] = node, tokens, defaultdict(Answers)
+    app[BODIES], app[UNREAD] = Holdings("large requests"), Holdings("answers that are not being read")
     app[PUBLIC_URL] = public_url or ""
     app.add_routes(
         [*routes.routes, *transfers.routes, web.get("/healthz", _health), web.get("/openapi.json", _openapi)]

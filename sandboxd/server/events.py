@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import to_json
 
+from sandboxd.media import EVENTS
 from sandboxd.policy.caller import Caller
 from sandboxd.server.http import NODE, as_error
 from sandboxd.sessions.calls import Event, Exchange
@@ -14,7 +15,7 @@ from sandboxd.wire.operations import Operation
 
 
 async def stream(request: web.Request, caller: Caller, ref: str, operation: Operation) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
+    response = web.StreamResponse(headers={"Content-Type": EVENTS, "X-Accel-Buffering": "no"})
     encoder = _Encoder(getattr(operation, "encoding", "utf8"))
 
     async def emit(event: Event) -> None:

@@ -13,17 +13,19 @@ from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json, to_json
 
 from sandboxd.errors import BadRequest, Denied, SandboxError, TooLarge, Unauthorized, describe
+from sandboxd.media import JSON, RAW
 from sandboxd.policy.caller import Caller
 from sandboxd.server.connections import Connection
+from sandboxd.server.holdings import BODIES, LARGE, STALL_SECONDS, UNREAD, Structure, drop_if_stalled
 from sandboxd.server.tokens import Tokens
 from sandboxd.sessions.node import Node
 from sandboxd.wire.base import MAX_BODY
+from sandboxd.wire.operations import with_bytes
 
 NODE = web.AppKey("node", Node)
 TOKENS = web.AppKey("tokens", Tokens)
 PUBLIC_URL = web.AppKey("public_url", str)
 REQUEST_ID = ContextVar("request_id", default="")
-STALL_SECONDS = 60
 log = logging.getLogger("sandboxd")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -37,10 +39,17 @@ def endpoint(serve: Endpoint) -> Handler:
     @functools.wraps(serve)
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
-            answer = await serve(request, authenticate(request))
+            caller = authenticate(request)
+            if request.method != "DELETE":
+                request.app[UNREAD].check(caller.subject)
+            answer = await serve(request, caller)
         except Exception as error:
             return error_response(as_error(error))
-        return answer if isinstance(answer, web.StreamResponse) else json_response(answer)
+        response = answer if isinstance(answer, web.StreamResponse) else json_response(answer)
+        if isinstance(body := getattr(response, "body", None), bytes) and len(body) > LARGE:
+            request.app[UNREAD].add(caller.subject, len(body))
+            drop_if_stalled(request)
+        return response
 
     return handle
 
@@ -102,7 +111,7 @@ def as_error(error: Exception) -> SandboxError:
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=to_json(value), status=status, content_type="application/json", headers=headers)
+    return web.Response(body=to_json(value), status=status, content_type=JSON, headers=headers)
 
 
 def error_response(error: SandboxError) -> web.Response:
@@ -128,15 +137,36 @@ async def read_body(request: web.Request) -> bytes | bytearray:
     content = request.content
     if content.is_eof() and not content.exception() and "Content-Encoding" not in request.headers:
         return content.read_nowait()
-    body = bytearray()
+    caller, bodies, is_json = connection_of(request).caller, request.app[BODIES], True
+    assert caller
+    body, structure = bytearray(), Structure()
     if (request.content_length or 0) <= MAX_BODY:
         async for chunk in chunks(request):
             body += chunk
             if len(body) > MAX_BODY:
                 break
+            if len(body) > LARGE:
+                bodies.add(caller.subject, len(chunk))
+                bodies.check(caller.subject)
+            if is_json:
+                text, is_last, _ = chunk.partition(b"\n") if _is_raw(request) else (chunk, b"", b"")
+                structure.feed(text)
+                is_json = not is_last
         else:
             return body
     raise TooLarge("the body is over 128 MiB; upload a large file with PUT /sessions/{id}/file")
+
+
+def parse_body(request: web.Request, body: bytes | bytearray) -> Any:
+    if not _is_raw(request):
+        return parse_json(body)
+    if (end := body.find(b"\n")) < 0:
+        raise BadRequest("a raw body is one line of JSON, and then the bytes")
+    return with_bytes(parse_json(body[:end]), bytes(memoryview(body)[end + 1 :]))
+
+
+def _is_raw(request: web.Request) -> bool:
+    return request.headers.get("Content-Type") == RAW
 
 
 def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:

@@ -16,6 +16,7 @@ from sandboxd.server.http import (
     base_url,
     endpoint,
     json_response,
+    parse_body,
     parse_json,
     read_body,
 )
@@ -33,9 +34,9 @@ def with_body(serve: Callable[[web.Request, Caller, Any], Awaitable[Any]]) -> Ha
         body = await read_body(request)
         if "Idempotency-Key" in request.headers:
             return await request.app[ANSWERS][caller.subject].once(
-                request, caller, body, lambda: serve(request, caller, parse_json(body))
+                request, caller, body, lambda: serve(request, caller, parse_body(request, body))
             )
-        return await serve(request, caller, parse_json(body))
+        return await serve(request, caller, parse_body(request, body))
 
     return endpoint(handle)
 

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from sandboxd.errors import BadRange, BadRequest
+from sandboxd.media import BYTES, TAR
 from sandboxd.policy.caller import Caller
 from sandboxd.server.http import NODE, as_error, chunks, endpoint, parse_json
 from sandboxd.server.routes import session_ref
@@ -35,9 +36,7 @@ def _range(request: web.Request) -> dict[str, int]:
 @endpoint
 async def download(request: web.Request, caller: Caller) -> web.StreamResponse:
     wanted = _range(request)
-    response = web.StreamResponse(
-        headers={"Content-Type": "application/octet-stream", "Accept-Ranges": "bytes"}
-    )
+    response = web.StreamResponse(headers={"Content-Type": BYTES, "Accept-Ranges": "bytes"})
     operation = Download.parse(_fields(request, "download") | wanted)
     return await _send(request, caller, operation, response, ranged=bool(wanted))
 
@@ -45,7 +44,7 @@ async def download(request: web.Request, caller: Caller) -> web.StreamResponse:
 @routes.get("/sessions/{id}/archive", allow_head=False)
 @endpoint
 async def pack(request: web.Request, caller: Caller) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
+    response = web.StreamResponse(headers={"Content-Type": TAR})
     return await _send(request, caller, Pack.parse(_fields(request, "pack", ".")), response)
 
 

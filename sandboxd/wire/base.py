@@ -17,6 +17,8 @@ _SYNONYMS = {"workdir": "cwd", "workingDirectory": "cwd", "environment": "env", 
 
 
 def _base64(text: object) -> bytes:
+    if isinstance(text, bytes):  # from a raw body, or from embedded use
+        return text
     if not isinstance(text, str):
         raise ValueError("must be a base64 string")
     try:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from sandboxd.media import BYTES, EVENTS, JSON, RAW, TAR
 from sandboxd.version import __version__
 from sandboxd.wire import oversight, responses
 from sandboxd.wire.management import SessionSpec, TokenSpec
 from sandboxd.wire.operations import OPERATIONS
 
-_JSON, _BYTES, _TAR = "application/json", "application/octet-stream", "application/x-tar"
 _Operation: Any = reduce(operator.or_, OPERATIONS.values())
 
 
@@ -39,10 +39,10 @@ _ROUTES = [
     _Route("get", "/sessions/{id}", "Inspect a session", None, responses.Session, query=("policy",)),
     _Route("patch", "/sessions/{id}", "Narrow, renew or label a session", SessionSpec, responses.Session),
     _Route("delete", "/sessions/{id}", "Destroy a session"),
-    _Route("get", "/sessions/{id}/file", "Download a file", None, _BYTES, (200, 206), ("path", "policy")),
-    _Route("put", "/sessions/{id}/file", "Upload a file", _BYTES, query=("path", "policy", "mode")),
-    _Route("get", "/sessions/{id}/archive", "Download a folder", None, _TAR, query=("path", "policy")),
-    _Route("put", "/sessions/{id}/archive", "Upload a folder", _TAR, query=("path", "policy")),
+    _Route("get", "/sessions/{id}/file", "Download a file", None, BYTES, (200, 206), ("path", "policy")),
+    _Route("put", "/sessions/{id}/file", "Upload a file", BYTES, query=("path", "policy", "mode")),
+    _Route("get", "/sessions/{id}/archive", "Download a folder", None, TAR, query=("path", "policy")),
+    _Route("put", "/sessions/{id}/archive", "Upload a folder", TAR, query=("path", "policy")),
     _Route("post", "/tokens", "Mint a narrower token", TokenSpec, responses.Token, (201,)),
     _Route("delete", "/tokens/{id}", "Revoke a token and its descendants"),
     _Route("get", "/approvals", "Admin: what waits for an approver", None, oversight.Waiting),
@@ -69,14 +69,15 @@ def document() -> dict[str, Any]:
         ref_template="#/components/schemas/{model}",
     )
 
-    def content(kind: Any, media: str = _JSON) -> dict[str, Any]:
+    def content(kind: Any, media: str = JSON) -> dict[str, Any]:
         if isinstance(kind, str):
             return {kind: {"schema": {"type": "string", "format": "binary"}}}
         return {media: {"schema": schemas[kind, "validation"]}}
 
     paths: dict[str, dict[str, Any]] = {}
     for route in _ROUTES:
-        events = content(responses.Event, "application/x-ndjson") if route.body is _Operation else {}
+        events = content(responses.Event, EVENTS) if route.body is _Operation else {}
+        raw = content(RAW) if route.body is _Operation else {}
         answer = {"description": "Done", "content": content(route.answer) | events}
         places = [(name, "path") for name in re.findall(r"{(\w+)}", route.path)]
         places += [(name, "query") for name in route.query]
@@ -86,7 +87,7 @@ def document() -> dict[str, Any]:
                 {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
                 for name, place in places
             ],
-            **({"requestBody": {"content": content(route.body)}} if route.body else {}),
+            **({"requestBody": {"content": content(route.body) | raw}} if route.body else {}),
             **({"security": []} if route.path == "/healthz" else {}),
             "responses": {str(status): answer for status in route.statuses}
             | {"default": {"description": "An error", "content": content(responses.Error)}},

@@ -1,7 +1,7 @@
 """The operations on a session. Each model says which of a policy's `ops` it needs."""
 
 import signal
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -36,14 +36,19 @@ def _signal_name(value: object) -> str:
     return name
 
 
-def _bytes_of(text: str | None, binary: bytes | None, name: str) -> bytes | None:
+def _check_one(text: str | None, binary: bytes | None, name: str) -> None:
     if text is not None and binary is not None:
         raise ValueError(f"give either {name} or {name}Base64, not both")
+
+
+def _bytes_of(text: str | None, binary: bytes | None) -> bytes | None:
     return binary if text is None else text.encode()
 
 
 class Operation(Message):
     needs: ClassVar[tuple[Op, ...]]
+    # The field that holds its bytes, if it carries any.
+    carries: ClassVar[str | None] = None
 
     op: str
     policy: Wish | None = None
@@ -68,6 +73,8 @@ class ProcessOperation(Operation):
 class Command(ProcessOperation):
     """What `exec` and `spawn` share."""
 
+    carries = "stdinBase64"
+
     command: Text | None = None
     argv: Annotated[list[Text], Field(min_length=1)] | None = None
     cwd: Annotated[Text, Field(max_length=4096)] | None = None
@@ -80,11 +87,11 @@ class Command(ProcessOperation):
     def _check(self) -> Self:
         if (self.command is None) == (self.argv is None):
             raise ValueError("give either command (shell text) or argv (a list of words)")
-        self.payload()
+        _check_one(self.stdin, self.stdin_base64, "stdin")
         return self
 
     def payload(self) -> bytes | None:
-        return _bytes_of(self.stdin, self.stdin_base64, "stdin")
+        return _bytes_of(self.stdin, self.stdin_base64)
 
 
 class Exec(Command):
@@ -136,6 +143,8 @@ class Attach(OnProcess):
 class Input(OnProcess):
     """Write to a process's standard input."""
 
+    carries = "dataBase64"
+
     op: Literal["input"]
     data: str | None = None
     data_base64: Base64 | None = None
@@ -143,11 +152,11 @@ class Input(OnProcess):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.payload()
+        _check_one(self.data, self.data_base64, "data")
         return self
 
     def payload(self) -> bytes:
-        return _bytes_of(self.data, self.data_base64, "data") or b""
+        return _bytes_of(self.data, self.data_base64) or b""
 
 
 class Resize(OnProcess):
@@ -200,6 +209,7 @@ class Write(FileOperation):
     """Write a file whole, making its parents."""
 
     needs = ("write",)
+    carries = "contentBase64"
 
     op: Literal["write"]
     content: str | None = None
@@ -214,7 +224,7 @@ class Write(FileOperation):
         return self
 
     def payload(self) -> bytes | None:
-        return _bytes_of(self.content, self.content_base64, "content")
+        return _bytes_of(self.content, self.content_base64)
 
 
 class Stat(FileOperation):
@@ -337,9 +347,21 @@ TRANSFERS: dict[str, type[Operation]] = {m.__name__.lower(): m for m in (Downloa
 
 
 def parse_operation(body: object) -> Operation:
+    return _model_of(body).parse(body)
+
+
+def with_bytes(body: Any, data: bytes) -> Any:
+    """An operation's fields, with bytes that came beside them."""
+    field = _model_of(body).carries
+    if field is None or body.get(field) is not None:
+        raise BadRequest("a raw body is for exec, spawn, input or write, in place of the field in base64")
+    return body | {field: data}
+
+
+def _model_of(body: object) -> type[Operation]:
     op = body.get("op") if isinstance(body, dict) else None
     if not isinstance(op, str):
         raise BadRequest('the body must be a JSON object with an op, like {"op": "exec", "command": "ls"}')
     if op not in OPERATIONS:
         raise BadRequest(f"unknown op {op[:64]!r}; {suggest(op, OPERATIONS)}")
-    return OPERATIONS[op].parse(body)
+    return OPERATIONS[op]

@@ -1,12 +1,17 @@
 """Bad input gets a quick JSON error that names the cause, and the daemon goes on."""
 
+import contextlib
 import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sandboxd
+from sandboxd.media import RAW
+from sandboxd.server.holdings import Structure
 from tests.rig import eventually
 
 pytestmark = pytest.mark.native
@@ -47,6 +52,59 @@ def test_a_body_over_the_limit_is_refused_also_after_inflating(daemon, session):
         daemon.http("POST", route, gzip.compress(b'{"op": "readdir", "path": "."}'), headers=compressed).body
         == []
     )
+
+
+def test_json_is_bounded_in_structure_and_not_in_text_that_looks_like_it(daemon, session):
+    route, text = f"/sessions/{session.id}", '\\"{},\\\\"' * (2 << 20)
+    answer = daemon.http("POST", route, b'{"op": "ps", "provider": [' + b"{}," * (2 << 20) + b"{}]}")
+    assert answer.code == "too_large" and "outside its strings" in answer.message
+    assert daemon.http("POST", route, {"op": "write", "path": "f", "content": text}).status == 200
+    assert session.read("f") == text
+
+
+@given(st.lists(st.text('"\\a,')), st.integers(1, 9))
+@settings(derandomize=True)
+def test_structure_is_measured_the_same_however_it_is_split(words, step):
+    body, structure = json.dumps(words).encode(), Structure()
+    for at in range(0, len(body), step):
+        structure.feed(body[at : at + step])
+    assert structure.size == len(json.dumps([""] * len(words)))
+
+
+def test_bytes_can_follow_an_operation_raw(daemon, session):
+    def send(body):
+        return daemon.http("POST", f"/sessions/{session.id}", body, headers={"Content-Type": RAW})
+
+    data = b"\n\0\xff{}," * (2 << 20)
+    assert send(b'{"op": "exec", "command": "cat > f"}\r\n' + data).body["exitCode"] == 0
+    assert send(b'{"op": "write", "path": "f", "append": true}\nend').status == 200
+    for bad in (b'{"op": "rm", "path": "f"}\nx', b'{"op": "write", "path": "f", "content": ""}\nx', b"{}"):
+        assert send(bad).code == "bad_request"
+    assert session.read_bytes("f") == data + b"end"
+
+
+def test_a_subject_that_reads_no_answers_or_sends_too_much_at_once_holds_up_only_itself(start):
+    daemon = start()
+    other = daemon.new_token("--subject", "other")
+    daemon.client().session().shell("yes abcdefg | head -c 110M > f")
+    small, headers = {"op": "exists", "path": "f"}, {"Authorization": f"Bearer {daemon.token}"}
+    large = small | {"provider": "x" * (20 << 20)}
+
+    def ask_and_never_read(connection):
+        connection.request("POST", "/session", b'{"op": "read", "path": "f"}', headers)
+        connection.sock.recv(1)
+
+    def send_and_never_finish(connection):
+        connection.request("POST", "/session", b"", headers | {"Content-Length": str(120 << 20)})
+        connection.sock.sendall(b'"' + bytes(100 << 20))
+
+    for hold, refused in ((ask_and_never_read, small), (send_and_never_finish, large)):
+        with contextlib.ExitStack() as stack:
+            for _ in range(5):
+                hold(stack.enter_context(daemon.connection()))
+            eventually(lambda body=refused: daemon.http("POST", "/session", body).status == 429)
+            assert daemon.http("POST", "/session", large, other).status == 200
+        eventually(lambda body=refused: daemon.http("POST", "/session", body).status == 200)
 
 
 def test_the_token_is_checked_before_the_body_is_read(daemon):
