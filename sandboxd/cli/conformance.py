@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from sandboxd.cli.program import Arguments, Command, Parser, json_flag, print_json, print_table
 from sandboxd.client import conformance
-from sandboxd.client.http import Connection, HttpTransport
+from sandboxd.client.connection import Connection
+from sandboxd.client.http import HttpTransport
 from sandboxd.client.transport import Endpoint, Json, Request
 from sandboxd.errors import BadRequest, Unauthorized, Unreachable
 
@@ -28,7 +29,7 @@ class _Exact(Endpoint):
         return urlsplit(self.url)._replace(scheme="", netloc="", fragment="").geturl() or "/"
 
     def headers(self, request: Request) -> dict[str, str]:
-        return super().headers(request) if self.has_token else {"Content-Type": "application/json"}
+        return super().headers(request) if self.has_token else {}
 
 
 class _Examiner(HttpTransport):
@@ -36,7 +37,7 @@ class _Examiner(HttpTransport):
 
     def send(self, body: Json) -> tuple[int, Any]:
         connection, response = self._send(Request("POST", body=body))
-        with self._watching(connection), closing(connection), response:
+        with self._watching(connection), closing(connection):
             content = response.read(_MAX_ANSWER)
         if response.status == 401:
             raise Unauthorized(

@@ -1,17 +1,14 @@
-"""The blocking HTTP transport. It uses the standard library, which is quick to load."""
+"""The blocking HTTP transport. It loads little, so that a command line starts quickly."""
 
 import contextlib
-import http.client
 import json
-import os
-import select
 import socket
-import ssl
 import time
 from collections.abc import Callable, Generator
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from sandboxd.client.connection import Connection, Response
 from sandboxd.client.transport import (
     CHUNK,
     AsyncTransport,
@@ -24,22 +21,17 @@ from sandboxd.client.transport import (
 )
 from sandboxd.errors import BadRequest, SandboxError
 
+if TYPE_CHECKING:
+    import ssl
+
 CONNECT_SECONDS = 10
-_FAULTS = (
-    ConnectionError,
-    TimeoutError,
-    ssl.SSLError,
-    EOFError,
-    http.client.HTTPException,
-    json.JSONDecodeError,
-)
 _Answer = TypeVar("_Answer")
-Connection = http.client.HTTPConnection
-Response = http.client.HTTPResponse
 
 
 @cache
-def tls_context(ca: str | None) -> ssl.SSLContext:
+def tls_context(ca: str | None) -> "ssl.SSLContext":
+    import ssl  # slow to load
+
     try:
         return ssl.create_default_context(cafile=ca)
     except OSError as error:
@@ -51,14 +43,14 @@ class HttpTransport:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._idle: list[tuple[int, Connection]] = []
+        self._idle: list[Connection] = []
 
     def call(self, request: Request) -> Any:
         def attempt() -> Any:
             connection, response = self._send(request)
             with self._watching(connection):
                 body = response.read()
-            self._release(connection)
+            self._release(connection, response)
             return parse_answer(response.status, body)
 
         return self._retrying(request, attempt)
@@ -72,19 +64,17 @@ class HttpTransport:
             return connection, response
 
         connection, response = self._retrying(request, attempt)
-        with self._watching(connection), response:
+        with self._watching(connection):
             if request.is_download:
                 yield {"event": "start", "length": response.length}
                 while data := response.read(CHUNK):
                     yield {"event": "stdout", "data": data}
-                if response.length:
-                    raise EOFError("the download was cut short")
                 event: Json = {"event": "exit"}
             else:
                 while (event := parse_event(response.readline()))["event"] != "exit":
                     yield event | {"data": response.read(event["size"])} if "size" in event else event
                 response.read()
-        self._release(connection)
+        self._release(connection, response)
         yield event
 
     def asynchronous(self) -> AsyncTransport:
@@ -94,7 +84,7 @@ class HttpTransport:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop()[1].close()
+            self._idle.pop().close()
 
     def _retrying(self, request: Request, attempt: Callable[[], _Answer]) -> _Answer:
         retries = Retries(request, self.endpoint.patience)
@@ -106,16 +96,11 @@ class HttpTransport:
 
     def _send(self, request: Request) -> tuple[Connection, Response]:
         kind, body = request.encoded()
+        headers = self.endpoint.headers(request) | {"Content-Type": kind}
         connection = self._take()
         with self._watching(connection):
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # a refusal may be waiting
-                connection.request(
-                    request.method,
-                    self.endpoint.target(request),
-                    body,
-                    self.endpoint.headers(request) | {"Content-Type": kind},
-                )
-            return connection, connection.getresponse()
+            connection.send(request.method, self.endpoint.target(request), headers, body or b"")
+            return connection, Response(connection)
 
     @contextlib.contextmanager
     def _watching(self, connection: Connection) -> Generator[None, None, None]:
@@ -124,49 +109,38 @@ class HttpTransport:
             yield
         except BaseException as error:
             connection.close()
-            if isinstance(error, _FAULTS) and not isinstance(error, SandboxError):
+            if isinstance(error, EOFError | json.JSONDecodeError):
                 raise self.endpoint.lost(error) from None
             raise
 
-    def _release(self, connection: Connection) -> None:
-        if connection.sock:
-            self._idle.append((os.getpid(), connection))
+    def _release(self, connection: Connection, response: Response) -> None:
+        if response.keeps_alive:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
     def _take(self) -> Connection:
         with contextlib.suppress(IndexError):
-            while True:
-                owner, connection = self._idle.pop()
-                if owner == os.getpid() and not _is_readable(connection.sock):  # else forked, or hung up on
-                    return connection
+            while not (connection := self._idle.pop()).is_fresh():
                 connection.close()
+            return connection
         return self._connect()
 
     def _connect(self) -> Connection:
         endpoint = self.endpoint
-        if endpoint.tls:
-            context = tls_context(endpoint.ca)
-            connection: Connection = http.client.HTTPSConnection(
-                endpoint.host, timeout=CONNECT_SECONDS, context=context
-            )
-        else:
-            connection = Connection(endpoint.host or "localhost", timeout=CONNECT_SECONDS)
+        tls = tls_context(endpoint.ca) if endpoint.tls else None
         try:
-            if endpoint.socket:
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.connect(endpoint.socket)
-            else:
-                connection.connect()
-                connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            with contextlib.ExitStack() as failing:
+                if endpoint.socket:
+                    sock = failing.enter_context(socket.socket(socket.AF_UNIX))
+                    sock.connect(endpoint.socket)
+                else:
+                    sock = failing.enter_context(socket.create_connection(endpoint.address, CONNECT_SECONDS))
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    sock = tls.wrap_socket(sock, server_hostname=endpoint.address[0]) if tls else sock
+                failing.pop_all()
         except OSError as error:
-            connection.close()
             raise endpoint.lost(error, connected=False) from None
-        connection.sock.settimeout(None)  # the daemon has the deadlines
-        return connection
-
-
-def _is_readable(sock: socket.socket) -> bool:
-    if not hasattr(select, "poll"):  # Windows
-        return bool(select.select([sock], [], [], 0)[0])
-    poller = select.poll()
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(0))
+        sock.settimeout(None)  # the daemon has the deadlines
+        return Connection(sock, endpoint.host or "localhost")

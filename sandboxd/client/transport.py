@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 CHUNK = 256 << 10
 _MOST_IN_BASE64 = 32 << 10
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
+_IN_TARGET = "/%?&=:@+,;"
 _READ_ONLY = {"read", "stat", "readdir", "exists", "glob", "grep", "ps", "wait"}
 
 
@@ -99,7 +101,7 @@ class Endpoint:
         if not self.token or not (self.token.isascii() and self.token.isprintable()):
             raise BadRequest("a token is needed, as one line of ASCII; set SANDBOX_TOKEN")
         base, found, session = path.rstrip("/").rpartition("/sessions/")
-        self.base = base if found else session.removesuffix("/session")
+        self.base = quote(base if found else session.removesuffix("/session"), _IN_TARGET)
         self.session = unquote(session) if found else os.environ.get("SANDBOX_SESSION") or "default"
 
     def _parse_http(self) -> str:
@@ -112,6 +114,7 @@ class Endpoint:
                 and not parts.username
             ):
                 self.host, self.tls = parts.netloc, parts.scheme == "https"
+                self.address = parts.hostname, parts.port or (443 if self.tls else 80)
                 return parts.path
         except ValueError:
             pass
@@ -120,13 +123,17 @@ class Endpoint:
         )
 
     def target(self, request: Request) -> str:
-        session = "" if request.session is None else f"/sessions/{quote(request.session, safe='')}"
-        query = dict(request.query or {})
+        path = self.base + _path(request.session, request.route)
+        if not request.query:
+            return path
+        query = dict(request.query)
         if "policy" in query:
             query["policy"] = json.dumps(query["policy"])
-        return f"{self.base}{session}{request.route}{'?' * bool(query)}{urlencode(query, doseq=True)}"
+        return f"{path}?{urlencode(query, doseq=True)}"
 
     def headers(self, request: Request) -> dict[str, str]:
+        if request.key and not (request.key.isascii() and request.key.isprintable()):
+            raise BadRequest("an idempotency key is one line of ASCII")
         key = {"Idempotency-Key": request.key} if request.key else {}
         return {"Authorization": f"Bearer {self.token}", **key}
 
@@ -135,6 +142,11 @@ class Endpoint:
         if connected:
             return Unreachable(f"lost the daemon at {self.url} during the call: {reason}", connected=True)
         return Unreachable(f"cannot reach the daemon at {self.url}: {reason}")
+
+
+@lru_cache(1024)
+def _path(session: str | None, route: str) -> str:
+    return ("" if session is None else f"/sessions/{quote(session, safe='')}") + quote(route, _IN_TARGET)
 
 
 class Retries:

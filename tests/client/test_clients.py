@@ -129,6 +129,39 @@ def test_only_a_safe_call_is_sent_again_when_the_connection_is_lost():
     assert counts == [1, 3, 3]
 
 
+@pytest.mark.parametrize(
+    ("answer", "is_whole"),
+    [
+        (b'HTTP/1.0 200 OK\r\n\r\n"text"', True),
+        (b'HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\n"text"', True),
+        (b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n"t\r\n4\r\next"\r\n0\r\n\r\n', True),
+        (b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\n"text"\r\n', False),
+        (b'HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\n"text"', False),
+        (b"SSH-2.0-server\r\n", False),
+    ],
+)
+def test_an_answer_is_taken_however_it_is_framed_but_only_whole(answer, is_whole):
+    def serve(server):
+        with server.accept()[0] as connection:
+            request = connection.recv(65536)
+            connection.sendall(answer)
+        return request
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as pool:
+        served = pool.submit(serve, server)
+        with (
+            sandboxd.Client(f"http://127.0.0.1:{server.getsockname()[1]}", "token") as client,
+            contextlib.nullcontext() if is_whole else pytest.raises(errors.Unreachable),
+        ):
+            assert client.request("POST", "/a b\r\nX: y") == "text"
+        assert served.result().startswith(b"POST /a%20b%0D%0AX:%20y HTTP/1.1\r\n")
+
+
+def test_an_idempotency_key_cannot_add_a_header(session):
+    with pytest.raises(errors.BadRequest, match="one line"):
+        session.call({"op": "ps"}, idempotency_key="k\r\nX: y")
+
+
 def test_a_client_outlives_a_restart_of_the_daemon(start):
     daemon = start()
     with sandboxd.Client(daemon.url, daemon.token) as client:
