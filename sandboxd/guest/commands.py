@@ -89,7 +89,7 @@ class Commands:
                 call.output(kind, data)
                 offset = start + len(data)
             if (offset >= log.end and process.result) or (offset >= end_at_start and not request["follow"]):
-                call.end(process.state() | {"offset": offset})
+                call.end(process.collect() | {"offset": offset})
 
         call.event(id=process.id, offset=offset)
         call.on_credit = send
@@ -118,6 +118,7 @@ class Commands:
     def signal(self, call: Call, request: Request) -> None:
         process = self._processes.find(request["id"])
         if request["signal"] == "SIGKILL":
+            process.is_settled = True
             self._processes.kill(process.mark.__eq__)
         else:
             self._processes.signal(process, signal.Signals[request["signal"]])
@@ -127,7 +128,7 @@ class Commands:
         process = self._processes.find(request["id"])
 
         def answer() -> None:
-            call.end(process.state())
+            call.end(process.collect())
 
         if (timeout := request.get("timeout_ms")) is not None:
             loop.after(timeout / 1000, answer)

@@ -74,7 +74,8 @@ class _Guest:
         self._operations = {
             "guard": self._guard,
             "kill": self._kill,
-            "activity": self._activity,
+            "written": lambda call, _: call.end(self._processes.marks.written()),
+            "holds_results": lambda call, _: call.end(self._processes.holds_results()),
             "await_idle": self._await_idle,
         }
         for server in (Files(self._reach), Commands(self._processes)):
@@ -95,10 +96,6 @@ class _Guest:
         """Answer once no process is left."""
         self._processes.on_idle = lambda: call.end({})
         self._processes.reap()
-
-    def _activity(self, call: Call, request: Request) -> None:
-        alive = self._processes.reap()
-        call.end({"alive": alive, "written": self._processes.marks.written() if alive else [0, 0]})
 
 
 def _listen_on_loopback() -> socket.socket:

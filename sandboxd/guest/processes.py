@@ -23,6 +23,7 @@ Deliver = Callable[[int, memoryview], None]
 MAX_EXITED, MAX_EXITED_LOGS = 1024, 64 << 20
 # Too short to have run into a limit and still succeeded, so the counters are not read.
 _BRIEF = 0.01
+_GROUP_SECONDS = 1
 _COUNTER = re.compile(rb"^(?:oom_kill|max) (\d+)", re.MULTILINE)
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
@@ -42,6 +43,8 @@ class Process:
         self.log: Log | None = None
         self.limit: str | None = None
         self.result: dict[str, Any] | None = None
+        # Whether a caller has seen it end, or has asked for that.
+        self.is_settled = False
         self.watchers: list[Callback] = []
         self.on_timeout: Callback | None = None
 
@@ -51,6 +54,10 @@ class Process:
 
     def state(self) -> dict[str, Any]:
         return self.result or {"running": True, "exitCode": None}
+
+    def collect(self) -> dict[str, Any]:
+        self.is_settled |= self.result is not None
+        return self.state()
 
 
 class Processes:
@@ -98,6 +105,9 @@ class Processes:
             raise NotFound(f"no process {name!r} in this session; ps lists them")
         return self.by_id[name]
 
+    def holds_results(self) -> bool:
+        return not all(process.is_settled for process in self.by_id.values())
+
     def kill(self, chosen: Callable[[int], bool], limit: str | None = None) -> None:
         """Kill the whole tree of each command whose mark is chosen."""
         for process in self._by_pid.values():
@@ -115,8 +125,8 @@ class Processes:
                 # A command can leave its group, and one on a terminal makes its own only after the fork.
                 (os.killpg if os.getpgid(process.pid) == process.pid else os.kill)(process.pid, number)
 
-    def reap(self) -> bool:
-        """Collect every child that has exited, orphans too. Returns whether any is left."""
+    def reap(self) -> None:
+        """Collect every child that has exited, orphans too."""
         exited, alive = [], True
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -127,7 +137,9 @@ class Processes:
         if sys.platform != "linux":
             groups = self._left_groups | {process.pid: process.mark for process, _ in exited}
             self._left_groups = {group: mark for group, mark in groups.items() if _signal_group(group, 0)}
-            alive = alive or bool(self._left_groups)
+            if self._left_groups:  # no signal says when those end
+                alive = True
+                loop.after(_GROUP_SECONDS, self.reap)
         for process, status in exited:
             self._finish(process, status, alive)
         if not alive:
@@ -136,7 +148,6 @@ class Processes:
             self.on_idle()
             self.on_idle = nothing
         self._any_alive = alive
-        return alive
 
     def _on_signal(self) -> None:
         os.read(self._wakeup, 4096)

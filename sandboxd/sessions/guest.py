@@ -96,15 +96,20 @@ class Guest:
             kind, payload = await stream.receive()
         return parse_outcome(payload) if kind == frames.END else None
 
-    async def activity(self) -> tuple[int, int]:
-        """Learn whether any process is left, and how much they have written: to a disk, and to anything."""
-        started = self.commands_started
+    async def written(self) -> tuple[int, int]:
+        """How much its processes have written: to a disk, and to anything."""
         try:
-            answer = await self.ask("activity")
-            self.has_processes = bool(answer["alive"]) or started != self.commands_started
-            return int(answer["written"][0]), int(answer["written"][1])
-        except (SandboxError, TypeError, ValueError, LookupError):
+            to_disk, to_any = await self.ask("written")
+            return int(to_disk), int(to_any)
+        except (SandboxError, TypeError, ValueError):
             return 0, 0
+
+    async def holds_results(self) -> bool:
+        """Whether a spawned process has exited, and no one has been told how."""
+        try:
+            return await self.ask("holds_results") is True
+        except SandboxError:
+            return False
 
     @property
     def is_idle(self) -> bool:
@@ -163,6 +168,7 @@ class Guest:
     def finish(self, stream: Stream) -> None:
         """A call is over. What it left running is followed until it ends."""
         stream.close()
+        self.last_used = time.monotonic()
         try:
             self.undo_changes()
         finally:

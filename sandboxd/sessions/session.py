@@ -145,7 +145,6 @@ class Session:
             if guest.channel.error:
                 self.retire(guest, guest.channel.error)
         if len(self.guests) >= MAX_GUESTS:
-            await asyncio.gather(*(guest.activity() for guest in self.guests.values() if guest.has_processes))
             idle = [guest for guest in self.guests.values() if guest.is_idle]
             if not idle:
                 raise Busy(

@@ -8,10 +8,13 @@ from collections.abc import AsyncIterator, Iterable
 
 from sandboxd import units
 from sandboxd.errors import GuestLost, NoSpace
+from sandboxd.sessions.guest import Guest
 from sandboxd.sessions.session import Session
 
 _FASTEST_WRITER = 4 << 30  # bytes a second
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 30
+# How long a guest is kept for the sake of a result that no one has come for.
+_RESULT_SECONDS = 86_400
 log = logging.getLogger("sandboxd")
 Written = dict[Session, tuple[int, int]]
 
@@ -55,7 +58,7 @@ class Disk:
         busy = [(s, guest) for s in sessions for guest in s.guests.values() if not guest.is_idle]
         for _, guest in busy:
             guest.interrupt(lambda act: act.action == "unpack", self._full())
-        tasks = {asyncio.create_task(guest.activity()): session for session, guest in busy}
+        tasks = {asyncio.create_task(guest.written()): session for session, guest in busy}
         # A guest that is slow to answer must not shield the others.
         done = (await asyncio.wait(tasks, timeout=1))[0] if tasks else set()
         written: Written = {}
@@ -85,9 +88,14 @@ async def release_idle_guests(sessions: Iterable[Session], idle_seconds: float) 
         await asyncio.sleep(idle_seconds / 2)
         for session in sessions:
             for guest in list(session.guests.values()):
-                if guest.has_processes and not guest.calls:
-                    await guest.activity()
-                    guest.last_used = time.monotonic()
-                unused = guest.is_idle and time.monotonic() - guest.last_used > idle_seconds
-                if guest.ending or (unused and guest.cell.disposable):
+                if guest.ending or await _is_unused(guest, idle_seconds):
                     session.retire(guest, GuestLost("the guest was idle"))
+
+
+async def _is_unused(guest: Guest, idle_seconds: float) -> bool:
+    since = guest.last_used
+    seconds = time.monotonic() - since
+    if seconds < idle_seconds or not (guest.is_idle and guest.cell.disposable):
+        return False
+    is_awaited = seconds < _RESULT_SECONDS and await guest.holds_results()
+    return not is_awaited and guest.is_idle and guest.last_used == since

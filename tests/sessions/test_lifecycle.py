@@ -84,6 +84,20 @@ def test_an_idle_session_gives_up_its_guest_and_keeps_its_files(start):
     assert processes_named(marker)
 
 
+def test_an_idle_guest_stays_until_a_spawned_result_is_collected(start):
+    client = start("--idle", "200ms").client()
+    session = client.create()
+    process = session.spawn("echo done; exit 3")
+    eventually(lambda: not session.ps()[0]["running"])
+    later = client.create()
+    for _ in range(2):
+        later.shell("true")
+        eventually(lambda: later.info()["guests"] == 0)
+    *output, last = process.attach()
+    assert (output[-1].data, last.result.exit_code) == (b"done\n", 3)
+    eventually(lambda: session.info()["guests"] == 0)
+
+
 def test_sessions_come_back_whole_after_a_restart(start):
     daemon = start()
     session = daemon.client().create(
