@@ -4,20 +4,16 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from sandboxd.egress.credentials import secret_of
-from sandboxd.errors import GuestLost, SandboxError
-from sandboxd.policy import Policy
-from sandboxd.policy.caller import DEFAULT
+from sandboxd.errors import SandboxError
 from sandboxd.server import tls
 from sandboxd.server.config import Config
 from sandboxd.server.connections import Door
 from sandboxd.server.tokens import Tokens
+from sandboxd.sessions import startup
 from sandboxd.sessions.grants import Ceiling
 from sandboxd.sessions.node import Node
-from sandboxd.sessions.session import Session
-from sandboxd.sessions.settings import Settings
 
 RELOADED = ("profile", "allow", "tls_cert", "tls_key")
 log = logging.getLogger("sandboxd")
@@ -48,8 +44,9 @@ class Reloader:
             proposed = replace(settings, ceiling=fresh.ceiling, protect=tuple({*old.protect, *fresh.protect}))
             for credential in fresh.ceiling.network.credentials:
                 secret_of(credential)
-            if fresh.ceiling != old.ceiling:
-                node.enforced = await self._prove(proposed)
+            if fresh.ceiling != old.ceiling:  # one under which no guest can start is as bad as a bad file
+                host = replace(node.host, settings=proposed, ceiling=Ceiling(proposed.ceiling, proposed))
+                node.enforced = await startup.prove(host, node.sessions)
             settings = proposed
         with self._part("guards"):
             node.settings = node.host.settings = settings
@@ -63,19 +60,6 @@ class Reloader:
         if later := [name for name in changes if name not in can_change]:
             log.warning("a change of %s takes a restart", ", ".join(later))
         return old.model_copy(update={name: changes[name] for name in can_change if name in changes})
-
-    async def _prove(self, settings: Settings) -> dict[str, Any]:
-        """A ceiling under which no guest can start is as bad as a file that cannot be read."""
-        node = self._node
-        host = replace(node.host, settings=settings, ceiling=Ceiling(settings.ceiling, settings))
-        name = DEFAULT if settings.workspace else None  # a host folder may be what cannot be guarded
-        session = Session(host, node.sessions.draft(DEFAULT, name, Policy(), {}, None).record)
-        node.store.create(session.id)
-        try:
-            return (await session.start()).cell.enforced
-        finally:
-            await session.close(GuestLost("the probe is over"))
-            node.store.discard(session.id)
 
     @contextlib.contextmanager
     def _part(self, name: str) -> Iterator[None]:

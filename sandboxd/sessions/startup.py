@@ -1,5 +1,6 @@
 """Choosing a backend by doing: a real guest must start under the ceiling. There is no unconfined mode."""
 
+import contextlib
 from typing import Any
 
 from sandboxd.backends import choice
@@ -9,7 +10,7 @@ from sandboxd.policy.caller import DEFAULT
 from sandboxd.sessions.grants import Ceiling
 from sandboxd.sessions.guest import Oversee
 from sandboxd.sessions.registry import Registry
-from sandboxd.sessions.session import Host
+from sandboxd.sessions.session import Host, Session
 from sandboxd.sessions.settings import Settings
 from sandboxd.sessions.store import Store
 
@@ -18,8 +19,12 @@ async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Hos
     ceiling, reasons = Ceiling(settings.ceiling, settings), {}
     for name in choice.candidates(settings.backend, settings.ceiling):
         try:
-            host = Host(settings, store, choice.make_backend(name, settings.options), ceiling, oversee)
-            return host, *await _prove(host)
+            async with contextlib.AsyncExitStack() as failing:
+                host = Host(settings, store, choice.make_backend(name, settings.options), ceiling, oversee)
+                failing.push_async_callback(host.backend.close)
+                enforced = await prove(host, sessions := Registry(host))
+                failing.pop_all()
+            return host, sessions, enforced
         except (Unenforceable, GuestLost) as error:
             reasons[name] = error.message
     said = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
@@ -28,23 +33,19 @@ async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Hos
     )
 
 
-async def _prove(host: Host) -> tuple[Registry, dict[str, Any]]:
-    """The proof is the default session, if it is about to be used or lies on the host; else a throwaway."""
+async def prove(host: Host, sessions: Registry) -> dict[str, Any]:
+    """What a guest under the host's ceiling has enforced on it. An embedded run keeps this one, to use."""
     settings, kept = host.settings, False
+    # A host folder may be what cannot be guarded.
+    name = DEFAULT if settings.options.visitor or settings.workspace else None
+    session = Session(host, sessions.draft(DEFAULT, name, Policy(), {}, None).record)
+    host.store.create(session.id)
     try:
-        sessions = Registry(host)
-        name = DEFAULT if settings.options.visitor or settings.workspace else None
-        session = sessions.draft(DEFAULT, name, Policy(), {}, None)
-        host.store.create(session.id)
-        try:
-            enforced = (await session.start()).cell.enforced
-            if kept := settings.options.visitor:
-                sessions.add(session)
-        finally:
-            if not kept:
-                await session.close(GuestLost("the probe is over"))
-                host.store.discard(session.id)
-    except BaseException:
-        await host.backend.close()
-        raise
-    return sessions, enforced
+        enforced = (await session.start()).cell.enforced
+        if kept := settings.options.visitor:
+            sessions.add(session)
+    finally:
+        if not kept:
+            await session.close(GuestLost("the probe is over"))
+            host.store.discard(session.id)
+    return enforced
