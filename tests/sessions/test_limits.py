@@ -117,6 +117,12 @@ def test_a_disk_filler_is_stopped_at_the_reserve(start, scratch):
     assert neighbour.read("f") == "x"
 
 
+def test_disk_is_taken_only_by_writing(session):
+    assert "not supported" in session.shell("fallocate -l 1M f").stderr
+    taken = session.shell("fallocate --posix -l 1M f && fallocate --punch-hole -l 4K f && wc -c < f")
+    assert taken.stdout == "1048576\n"
+
+
 @pytest.mark.native
 def test_caps_answer_429_and_the_client_waits_them_out(start):
     daemon = start(

@@ -27,6 +27,7 @@ _SET_MODE_FILTER = 1
 _FLAG_SPEC_ALLOW = 4
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 _NETLINK_SOCK_DIAG = 4
+_PUNCH_HOLE = 2
 # For each call that sets a mode: the position of the mode, and of the flags that say whether it counts.
 _MODES: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(["chmod", "fchmod", "creat", "mknod"], (1, None)),
@@ -64,6 +65,8 @@ def refusals(hardened: bool) -> Iterator[Rule]:
             else:
                 for creates in (os.O_CREAT, os.O_TMPFILE):
                     yield Rule(refuse, call, (has_bits(flags, creates), has_bits(mode, bit)))
+    # One call could take a whole disk before the daemon saw it. Programs fall back to writing, as on NFS.
+    yield Rule(ERRNO(errno.EOPNOTSUPP), "fallocate", (Arg(1, MASKED_EQ, _PUNCH_HOLE, 0),))
     # vsock, for one, leads to the hypervisor from any network namespace.
     for call in ("socket", "socketpair"):
         yield Rule(unsupported, call, (Arg(0, GT, max(_FAMILIES)),))
