@@ -4,6 +4,7 @@ Mark it `native` to run it on just the one that this machine would choose, or na
 """
 
 import contextlib
+import errno
 import importlib
 import os
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandboxd.removal import remove_tree
+from tests.rig import eventually
 from tests.rig.daemon import Daemon
 from tests.rig.docker import docker_engine  # noqa: F401
 from tests.rig.flavour import Flavour
@@ -64,7 +66,17 @@ def open_folder():
     try:
         yield folder
     finally:
+        eventually(lambda: _is_removed(folder))
+
+
+def _is_removed(folder):
+    """The sandboxes of a daemon that was killed may write for a moment longer."""
+    try:
         remove_tree(str(folder), unlock=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
+            raise
+    return not folder.exists()
 
 
 @pytest.fixture(scope="session", autouse=True)
