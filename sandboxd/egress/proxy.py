@@ -177,12 +177,15 @@ async def _send_all(inside: Inside, writer: asyncio.StreamWriter) -> None:
 async def _exchange(
     upward: Callable[[], Awaitable[None]], inside: Inside, reader: asyncio.StreamReader, is_tunnel: bool
 ) -> None:
-    """Pass the answer down until the far side closes. A client that has closed gets a last while for it."""
+    """Pass the answer down until the far side closes or, once the client has closed, falls silent."""
+
+    def wait_a_while() -> None:
+        linger.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
 
     async def up() -> None:
         with contextlib.suppress(SandboxError, *_NETWORK_FAULTS, RuntimeError):
             await upward()
-        linger.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
+        wait_a_while()
 
     async with asyncio.timeout(None) as linger:
         task = asyncio.create_task(up())
@@ -191,6 +194,8 @@ async def _exchange(
                 await inside.send(await reader.readuntil(b"\n") + b"Connection: close\r\n")
             while data := await reader.read(CHUNK):
                 await inside.send(data)
+                if task.done():
+                    wait_a_while()
         finally:
             task.cancel()
 

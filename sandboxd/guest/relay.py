@@ -51,4 +51,12 @@ class Relay:
             lambda: call.send(frames.EOF),
         )
         call.feed(sink)
+        deliver = call.on_data
+
+        def on_data(data: bytes) -> None:
+            deliver(data)
+            if sink.fd < 0:  # the client has gone, and the daemon would go on fetching for no one
+                call.end(None)
+
+        call.on_data = on_data
         call.sources, call.on_eof, call.on_close = [source], sink.finish, close

@@ -1,9 +1,11 @@
 """Real tools through the proxy, to servers that the test starts on loopback."""
 
+import contextlib
 import io
 import json
 import subprocess
 import tarfile
+import threading
 import zipfile
 
 import pytest
@@ -78,6 +80,24 @@ for _ in range(3):
     print(connection.getresponse().read().decode())"""
         result = session.exec(["python3", "-c", code])
     assert result.stdout == "hello\n" * 3, result.stderr
+
+
+def test_a_download_stops_when_its_reader_has_left(start, site):
+    dropped = threading.Event()
+
+    class Ticking(Handler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                while not dropped.wait(0.01):
+                    self.wfile.write(b"tick\n")
+            dropped.set()
+
+    with serving(site, Ticking) as server:
+        session = start("--allow", server.host).client().session()
+        assert session.shell(f"curl -sN http://{server.host}/ | head -1").stdout == "tick\n"
+        assert dropped.wait(30)
 
 
 @pytest.mark.native
