@@ -52,10 +52,11 @@ class EmbeddedTransport:
             self._cleanup.callback(store.close)
             self._thread.start()
             self._cleanup.callback(self._stop_loop)
-            self._node = self.wait(Node.open(settings, store, overseers))
+            opening = self.submit(Node.open(settings, store, overseers))
             self._cleanup.callback(
-                lambda: asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
+                lambda: asyncio.run_coroutine_threadsafe(self._finish(opening), self._loop).result()
             )
+            self._node = opening.result()
             self._cleanup = self._cleanup.pop_all()
         atexit.register(self.close)
 
@@ -154,8 +155,11 @@ class EmbeddedTransport:
                 return node.status(_CALLER)
         raise BadRequest(f"{request.route} needs a daemon; embedded, hand on less with session.narrow()")
 
-    async def _finish(self) -> None:
-        await self._node.close()
+    async def _finish(self, opening: Future[Node]) -> None:
+        """A start that Ctrl-C interrupted runs to its end first, so that all it made is removed."""
+        (node,) = await asyncio.gather(asyncio.wrap_future(opening), return_exceptions=True)
+        if isinstance(node, Node):
+            await node.close()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in (await asyncio.wait(others, timeout=0.05))[1]:
                 task.cancel()
