@@ -47,6 +47,7 @@ def local(
             options=Options(visitor=True, landlock_abi=int(abi) if abi.isdigit() else None),
             workspace=folder,
             home=folder and cache.home_for(folder, fresh),
+            pledges=f"{cache_dir()}/pledges-{os.geteuid()}",
             protect=tuple(profile_files(profile) if isinstance(profile, str) else ()),
             git_identity=git.identity() or Settings.git_identity,
             disk_reserve=0,

@@ -94,9 +94,13 @@ class Call:
         guest, request = self._guest, self._request
         payload = request.payload()
         small = payload is not None and len(payload) <= frames.CHUNK
-        stream = self._open(payload if small else None, has_input=payload is not None)
-        guest.calls[stream] = self._act
         guest.suspect = guest.suspect or request.needs != ("read",)
+        try:
+            stream = self._open(payload if small else None, has_input=payload is not None)
+        except SandboxError:
+            guest.follow()
+            raise
+        guest.calls[stream] = self._act
         started = guest.commands_started
         feeding = None
         if self._exchange.body or (payload and not small):

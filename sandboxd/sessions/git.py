@@ -56,17 +56,6 @@ def worktrees(protected: Iterable[str]) -> dict[str, str]:
     return {folder: _linked_tree(folder) for folder in folders}
 
 
-def planted(protected: set[str]) -> list[str]:
-    """Each `commondir` that lies beside a `config`. Git makes none there, but would follow it to another."""
-    folders = [os.path.dirname(path) for path in protected if path.endswith("/commondir")]
-    return [
-        f"{folder}/commondir"
-        for folder in folders
-        if f"{folder}/config" in protected
-        if all(os.path.lexists(f"{folder}/{name}") for name in ("commondir", "config"))
-    ]
-
-
 def orphans(landmarks: list[str], modules: str) -> list[str]:
     """The `.git` files of submodules whose repository has gone from `modules`. One stops `git status`."""
     files = [

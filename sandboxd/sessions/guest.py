@@ -17,6 +17,7 @@ from sandboxd.guest import frames
 from sandboxd.oversight.acts import Act
 from sandboxd.policy import Policy
 from sandboxd.sessions.grants import Watch
+from sandboxd.sessions.pledges import Pledge, Pledges
 from sandboxd.sessions.warden import Warden
 
 if TYPE_CHECKING:
@@ -38,16 +39,18 @@ class Guest:
         plan: Plan,
         warden: Warden,
         survey: Callable[[], Awaitable[Warden]],
+        pledges: Pledges | None,
         oversee: Oversee,
     ) -> None:
         self.cell, self.plan, self.policy = cell, plan, plan.policy
         self.calls: dict[Stream, Act] = {}
         self.last_used = time.monotonic()
-        # Whether a process may be running, and whether the sandbox may have acted since the warden looked.
-        self.has_processes = self.suspect = False
+        self.has_processes = self._suspect = False
         self.commands_started = 0
         self.ending: asyncio.Task[None] | None = None
         self.warden, self._survey, self._oversee = warden, survey, oversee
+        self._pledges = pledges
+        self._pledge: Pledge | None = None
         self._guarding = asyncio.Lock()
         self._denials: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_DENIALS * 5)
         self._unreported: list[dict[str, Any]] = []
@@ -61,6 +64,7 @@ class Guest:
         view, policy = self.cell.view, self.policy
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self.channel, self.cell.socket)
         self.warden.keep_only(lambda guard: bool(view.locate([guard])))
+        self._appoint(self.warden)
         env = {
             "HOME": view.home,
             "USER": USER,
@@ -110,6 +114,17 @@ class Guest:
             return await self.ask("holds_results") is True
         except SandboxError:
             return False
+
+    @property
+    def suspect(self) -> bool:
+        """Whether the sandbox may have acted since the warden looked."""
+        return self._suspect
+
+    @suspect.setter
+    def suspect(self, suspect: bool) -> None:
+        if self._pledge:
+            self._pledge.set_at_work(suspect)
+        self._suspect = suspect
 
     @property
     def is_idle(self) -> bool:
@@ -173,6 +188,9 @@ class Guest:
             self.undo_changes()
         finally:
             del self.calls[stream]
+        self.follow()
+
+    def follow(self) -> None:
         self.suspect = self.suspect and not self.is_idle
         if self.has_processes and not (self._following or self.ending):
             self._following = asyncio.create_task(self._follow())
@@ -212,7 +230,7 @@ class Guest:
                     return
                 if await self.cell.cover(warden.watch.guards):
                     await self.ask("guard", **self._guarded(warden.watch))
-                    self.warden = warden
+                    self._appoint(warden)
                     return
             except (SandboxError, OSError) as error:
                 log.warning("cannot guard the workspace of %s anew: %s", self.plan.session, error)
@@ -225,6 +243,14 @@ class Guest:
         assert self.ending
         return self.ending
 
+    def _appoint(self, warden: Warden) -> None:
+        if self._pledges and not self.ending:
+            old, self._pledge = self._pledge, self._pledges.make(warden)
+            self._pledge.set_at_work(self.suspect)
+            if old:
+                old.close()
+        self.warden = warden
+
     def _on_lost(self) -> None:
         self.ending = asyncio.create_task(self._clear_up())
 
@@ -235,12 +261,17 @@ class Guest:
         if self._proxy:
             self._proxy.close()
         await self.cell.end()
+        settled = True
         try:
             self.undo_changes()
         except OSError as error:
+            settled = False
             log.error(
                 "a guarded path of %s was changed, and cannot be set aside: %s", self.plan.session, error
             )
+        if pledge := self._pledge:
+            self._pledge = None
+            pledge.close(settled)
         for report in self._unreported:
             log.warning("%a", report["message"])
 

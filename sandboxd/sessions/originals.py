@@ -42,6 +42,8 @@ class _Repair:
 
 
 class Original:
+    _intact: bool
+
     def __init__(self, path: str, roots: list[str]) -> None:
         if path in roots:
             raise Unenforceable(f'{path} cannot be both writable and protected; use workspace = "read"')
@@ -52,10 +54,16 @@ class Original:
         self._partly = within(path, *map(os.path.realpath, (sys.prefix, sys.base_prefix, site.getuserbase())))
         self._entries: dict[str, _Entry] = {}
         self._list()
-        self._tripwire = Tripwire() if len(self._entries) > _FEW else None
+        self._watch()
         self._keep()
-        self._intact = False
         self.changed()  # for what changed before it was watched
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tripwire": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch()
 
     def changed(self) -> bool:
         if any(map(os.path.islink, self._above)):
@@ -83,6 +91,10 @@ class Original:
             ]
         return way.report(*outcome) if outcome or way.moved_to else None
 
+    def _watch(self) -> None:
+        self._tripwire = Tripwire(self._entries) if len(self._entries) > _FEW else None
+        self._intact = False
+
     def _list(self) -> None:
         waiting = [self.path]
         while waiting:
@@ -99,8 +111,6 @@ class Original:
         room = MAX_BYTES
         for path in sorted(self._entries, key=lambda path: not path.startswith(data.PACKAGE)):
             entry = self._entries[path]
-            if self._tripwire:
-                self._tripwire.add(path)
             if entry.status.st_size > room and not self._partly:
                 raise self._too_large()
             if entry.content is None and entry.status.st_size <= room and f"/{_CACHE}/" not in path:

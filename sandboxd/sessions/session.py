@@ -12,6 +12,7 @@ from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.sessions import git
 from sandboxd.sessions.grants import Ceiling
 from sandboxd.sessions.guest import Guest, Oversee
+from sandboxd.sessions.pledges import Pledges
 from sandboxd.sessions.scope import MAIN, Key, Scope, confines_alike
 from sandboxd.sessions.settings import Settings
 from sandboxd.sessions.store import Record, Store
@@ -163,14 +164,20 @@ class Session:
         grants = self.grants(policy, writes)
         changeable = [self.folder] * writable + [grant.source for grant in grants if grant.writable]
 
+        shared = host.settings.pledges or f"{host.store.folder}/pledges"
+        pledges = Pledges(shared, self.folder) if self.on_host else None
+
         def look(elders: list[Warden]) -> Warden:
             watch = host.ceiling.watch(policy, self.folder, self._layout(), changeable)
             return Warden(watch, changeable, host.backend.covers, host.backend.covers_links, elders)
 
+        def look_among(own: list[Warden]) -> Warden:
+            return pledges.survey(lambda others: look(others + own)) if pledges else look(own)
+
         async def survey() -> Warden:
-            elders = [guest.warden for guest in self.guests.values() if guest.suspect or not guest.is_stale()]
+            own = [guest.warden for guest in self.guests.values() if guest.suspect or not guest.is_stale()]
             # Where nothing is covered, the warden reads all that it may have to restore.
-            return look(elders) if host.backend.covers else await asyncio.to_thread(look, elders)
+            return look_among(own) if host.backend.covers else await asyncio.to_thread(look_among, own)
 
         warden = await survey()
         plan = Plan(
@@ -187,7 +194,7 @@ class Session:
             grants=grants,
             guards=warden.watch.guards,
         )
-        guest = Guest(await host.backend.start(plan), plan, warden, survey, host.oversee)
+        guest = Guest(await host.backend.start(plan), plan, warden, survey, pledges, host.oversee)
         try:
             await guest.connect(git.gitconfig(*host.settings.git_identity))
         except BaseException:

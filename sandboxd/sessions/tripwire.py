@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 
 # Content, attributes, a close after writing (all that a mapping shows), and names that come or go.
 _CHANGES, _DONT_FOLLOW = 0xFCE, 0x2000000
@@ -13,10 +14,12 @@ _CHANGES, _DONT_FOLLOW = 0xFCE, 0x2000000
 class Tripwire:
     """Without inotify, or once its watches are used up, it always says that something was touched."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: Iterable[str]) -> None:
         self._libc = ctypes.CDLL(None)
         self._fd = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if sys.platform == "linux" else -1
         self._close = weakref.finalize(self, os.close, self._fd) if self._fd >= 0 else None
+        for path in paths:
+            self.add(path)
 
     def add(self, path: str) -> None:
         """Each file needs its own watch: its folder hears nothing of a write through a hard link."""

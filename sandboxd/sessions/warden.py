@@ -6,7 +6,6 @@ What a sandbox may have made is set aside, never deleted. Where no mount guards 
 and put back.
 """
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,6 @@ from sandboxd.sessions.originals import Original
 
 Signature = tuple[int, int, int] | None
 _SHUT = (0, 0, 0)
-log = logging.getLogger("sandboxd")
 
 
 def signature(path: str) -> Signature:
@@ -50,9 +48,6 @@ class Warden:
     ) -> None:
         self.watch, self.covered, self._roots = watch, covered, roots
         protected = self._protected()
-        for path in () if elders else git.planted(protected):  # the last warden may have been killed
-            if report := set_aside(path, roots):
-                log.warning("%a", report["message"])
         paths = [guard.path for guard in watch.guards] + watch.sealed + watch.landmarks
         self._seen = {path: signature(path) for path in paths}
         self._names = {folder: _names_in(folder) for folder in watch.sealed}

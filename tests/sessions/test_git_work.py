@@ -1,10 +1,7 @@
 """Everyday git work in a host's repository: it works or says why not, and the host loses nothing."""
 
-import signal
-
 import pytest
 
-from tests.rig import eventually
 from tests.sessions.test_host_workspaces import COMMIT, REPOSITORY
 
 pytestmark = pytest.mark.backends("linux-user", "landlock-user", "landlock-root-abi2", "container")
@@ -73,18 +70,3 @@ def test_a_submodule_that_is_set_aside_leaves_git_working(start, workspace, host
     assert str(workspace / "sub/.git") in [denial["path"] for denial in result.denials]
     assert "sub" in host("git -C w status -s") and (workspace / "sub/work").exists()
     assert (workspace / "other/.git").exists() == other
-
-
-def test_a_commondir_that_a_killed_daemon_left_is_set_aside_at_the_next_start(start, workspace):
-    daemon, pointer = start("--workspace", workspace), workspace / ".git/commondir"
-    session = daemon.client().session()
-    session.spawn("until [ -e go ]; do sleep 0.02; done; echo ../planted > .git/commondir; touch went")
-    daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        (workspace / "go").touch()
-        eventually((workspace / "went").exists)
-    finally:
-        daemon.stop(signal.SIGKILL)
-    assert pointer.exists()
-    assert "commondir is protected" in daemon.start().log and not pointer.exists()
-    assert [path.read_text() for path in workspace.glob(".git/commondir.*")] == ["../planted\n"]
