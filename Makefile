@@ -12,7 +12,7 @@ test: $(VENV)/.with-test
 	$(BIN)/pytest -n auto -m "not slow"
 
 # Every backend and Landlock ABI, and what needs Docker, a browser, systemd or Kubernetes.
-test-slow: $(VENV)/.with-test $(VENV)/.with-kubernetes
+test-slow: $(VENV)/.with-test $(VENV)/.with-kubernetes $(VENV)/.with-mcp
 	$(BIN)/pytest -n auto -m slow --timeout 900
 
 test-harnesses: $(VENV)/.with-test $(VENV)/.with-harnesses

@@ -13,7 +13,7 @@ _LIBRARIES = (
 )
 _ABSENT = (
     "fcntl grp pty pwd resource syslog termios tty"
-    " docker h11 jwt landlock prometheus_client pyseccomp tomli_w tree_sitter tree_sitter_bash uvloop"
+    " docker h11 jwt landlock prometheus_client pyseccomp tomli_w uvloop"
 )
 _STRIPPED = {
     "os": "O_CLOEXEC O_DIRECTORY O_NOCTTY O_NOFOLLOW O_NONBLOCK O_PATH O_TMPFILE chown fchmod fork getegid"
