@@ -74,7 +74,7 @@ async def _try(settings: Settings) -> dict[str, Any]:
                     raise Unenforceable(f"a guest starts, but cannot run a shell: {result['stderr'].strip()}")
         finally:
             await node.close()
-    return node.enforced
+    return node.host.enforced
 
 
 def _print(name: str, finding: Finding) -> None:

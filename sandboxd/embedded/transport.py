@@ -140,15 +140,17 @@ class EmbeddedTransport:
                         raise upload.error from None
                     raise
             case ("POST", None, "/sessions") | ("PUT", _, ""):
-                return (await node.create(_CALLER, SessionSpec.parse(body), request.session))[0]
+                return (await node.lifecycle.create(_CALLER, SessionSpec.parse(body), request.session))[0]
             case "GET", str(ref), "":
-                return await node.inspect(_CALLER, ref, SessionSpec.parse(request.query or {}).policy)
+                return await node.lifecycle.inspect(
+                    _CALLER, ref, SessionSpec.parse(request.query or {}).policy
+                )
             case "PATCH", str(ref), "":
-                return await node.update(_CALLER, ref, SessionSpec.parse(body))
+                return await node.lifecycle.update(_CALLER, ref, SessionSpec.parse(body))
             case "DELETE", str(ref), "":
-                return await node.destroy(_CALLER, ref)
+                return await node.lifecycle.destroy(_CALLER, ref)
             case "GET", None, "/sessions":
-                return node.listing(
+                return node.lifecycle.listing(
                     _CALLER, dict(label.split("=", 1) for label in (request.query or {}).get("label", ()))
                 )
             case "GET", None, "/status":

@@ -127,7 +127,7 @@ def _operator_token(config: Config) -> str | None:
 
 def _announce(node: Node, tokens: Tokens, urls: list[str]) -> str:
     backend = node.host.backend
-    for gap in node.enforced["gaps"]:
+    for gap in node.host.enforced["gaps"]:
         log.warning("not enforced: %s", gap)
     if not backend.remaps and node.settings.workspace != "/workspace":
         log.warning(

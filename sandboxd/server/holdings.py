@@ -1,16 +1,15 @@
-"""Bounds on what a subject can make the daemon hold: large bodies, their structure, and unread answers."""
+"""Bounds on what a subject can make the daemon hold: large bodies, and unread answers."""
 
 import asyncio
 from collections import Counter
 
 from aiohttp import web
 
-from sandboxd.errors import Busy, TooLarge
+from sandboxd.errors import Busy
 
 # Anything smaller is bounded by the number of connections.
 LARGE = 1 << 20
 MAX_HELD = 512 << 20
-MAX_STRUCTURE = 4 << 20
 STALL_SECONDS = 60
 
 
@@ -49,19 +48,3 @@ def drop_if_stalled(request: web.Request) -> None:
             loop.call_later(STALL_SECONDS, look, unsent)
 
     loop.call_soon(look, -1)
-
-
-class Structure:
-    """Measures JSON as it arrives. A string is quick to parse, but 128 MiB of `{},` would take gigabytes."""
-
-    def __init__(self) -> None:
-        self.size, self._in_string, self._escape = 0, False, b""
-
-    def feed(self, chunk: bytes) -> None:
-        text = (self._escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escape = b"\\" if text.endswith(b"\\") else b""
-        parts = text.split(b'"', MAX_STRUCTURE + 1)
-        self.size += len(parts) - 1 + sum(map(len, parts[self._in_string :: 2]))
-        self._in_string ^= len(parts) % 2 == 0
-        if self.size > MAX_STRUCTURE:
-            raise TooLarge(f"the body has over {MAX_STRUCTURE >> 20} MiB of JSON outside its strings")

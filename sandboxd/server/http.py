@@ -1,26 +1,21 @@
-"""What every route shares: the origin and token checks, bounded bodies, and JSON answers and errors."""
+"""What every route shares: the origin and token checks, and JSON answers and errors."""
 
-import asyncio
 import functools
 import logging
-from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from sandboxd.errors import BadRequest, Denied, SandboxError, TooLarge, Unauthorized, describe
-from sandboxd.media import JSON, RAW
+from sandboxd.errors import Denied, SandboxError, Unauthorized, describe
+from sandboxd.media import JSON
 from sandboxd.policy.caller import Caller
 from sandboxd.server.connections import Connection
-from sandboxd.server.holdings import BODIES, LARGE, STALL_SECONDS, UNREAD, Structure, drop_if_stalled
+from sandboxd.server.holdings import LARGE, UNREAD, drop_if_stalled
 from sandboxd.server.tokens import Tokens
 from sandboxd.sessions.node import Node
-from sandboxd.wire.base import MAX_BODY
-from sandboxd.wire.operations import with_bytes
 
 NODE = web.AppKey("node", Node)
 TOKENS = web.AppKey("tokens", Tokens)
@@ -116,62 +111,3 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
 
 def error_response(error: SandboxError) -> web.Response:
     return json_response({"error": error.to_wire()}, error.status, _ERROR_HEADERS.get(error.status))
-
-
-async def chunks(request: web.Request) -> AsyncIterator[bytes]:
-    """The body as it arrives, already inflated."""
-    try:
-        while True:
-            async with asyncio.timeout(STALL_SECONDS):
-                chunk = await request.content.readany()
-            if not chunk:
-                return
-            yield chunk
-    except TimeoutError:
-        raise BadRequest(f"the body stalled for {STALL_SECONDS} seconds") from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise BadRequest("the body is cut short, or is not in its Content-Encoding") from None
-
-
-async def read_body(request: web.Request) -> bytes | bytearray:
-    content = request.content
-    if content.is_eof() and not content.exception() and "Content-Encoding" not in request.headers:
-        return content.read_nowait()
-    caller, bodies, is_json = connection_of(request).caller, request.app[BODIES], True
-    assert caller
-    body, structure = bytearray(), Structure()
-    if (request.content_length or 0) <= MAX_BODY:
-        async for chunk in chunks(request):
-            body += chunk
-            if len(body) > MAX_BODY:
-                break
-            if len(body) > LARGE:
-                bodies.add(caller.subject, len(chunk))
-                bodies.check(caller.subject)
-            if is_json:
-                text, is_last, _ = chunk.partition(b"\n") if _is_raw(request) else (chunk, b"", b"")
-                structure.feed(text)
-                is_json = not is_last
-        else:
-            return body
-    raise TooLarge("the body is over 128 MiB; upload a large file with PUT /sessions/{id}/file")
-
-
-def parse_body(request: web.Request, body: bytes | bytearray) -> Any:
-    if not _is_raw(request):
-        return parse_json(body)
-    if (end := body.find(b"\n")) < 0:
-        raise BadRequest("a raw body is one line of JSON, and then the bytes")
-    return with_bytes(parse_json(body[:end]), bytes(memoryview(body)[end + 1 :]))
-
-
-def _is_raw(request: web.Request) -> bool:
-    return request.headers.get("Content-Type") == RAW
-
-
-def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
-    """No text at all is an empty object."""
-    try:
-        return from_json(text if isinstance(text, str) else text.removeprefix(BOM_UTF8)) if text else {}
-    except ValueError as error:
-        raise BadRequest(f"{what} is not valid JSON: {error}") from None

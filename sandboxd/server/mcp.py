@@ -10,7 +10,8 @@ from aiohttp import web
 
 from sandboxd.errors import Unenforceable
 from sandboxd.policy.caller import Caller
-from sandboxd.server.http import NODE, endpoint, read_body
+from sandboxd.server.bodies import read_body
+from sandboxd.server.http import NODE, endpoint
 from sandboxd.server.routes import session_ref
 from sandboxd.sessions.calls import Event, Exchange
 from sandboxd.sessions.node import Node
@@ -31,7 +32,7 @@ async def _serve(request: web.Request, caller: Caller) -> web.Response:
     from sandboxd.adapters.mcp import make_server, serve_request
 
     node, ref = request.app[NODE], session_ref(request)
-    server = make_server(partial(node.inspect, caller, ref), partial(_perform, node, caller, ref))
+    server = make_server(partial(node.lifecycle.inspect, caller, ref), partial(_perform, node, caller, ref))
     headers = [(name.lower(), value) for name, value in request.raw_headers if name.lower() not in _OURS]
     scope = {"type": "http", "method": "POST", "path": request.path, "query_string": b"", "headers": headers}
     start, *parts = await serve_request(server, scope, bytes(await read_body(request)))

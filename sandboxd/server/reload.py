@@ -46,7 +46,7 @@ class Reloader:
                 secret_of(credential)
             if fresh.ceiling != old.ceiling:  # one under which no guest can start is as bad as a bad file
                 host = replace(node.host, settings=proposed, ceiling=Ceiling(proposed.ceiling, proposed))
-                node.enforced = await startup.prove(host, node.sessions)
+                node.host.enforced = await startup.prove(host, node.sessions)
             settings = proposed
         with self._part("guards"):
             node.settings = node.host.settings = settings

@@ -9,17 +9,8 @@ from aiohttp import web
 from sandboxd.errors import BadRequest
 from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.server import events
-from sandboxd.server.http import (
-    NODE,
-    TOKENS,
-    Handler,
-    base_url,
-    endpoint,
-    json_response,
-    parse_body,
-    parse_json,
-    read_body,
-)
+from sandboxd.server.bodies import parse_body, parse_json, read_body
+from sandboxd.server.http import NODE, TOKENS, Handler, base_url, endpoint, json_response
 from sandboxd.server.idempotency import ANSWERS
 from sandboxd.wire.management import SessionSpec, TokenSpec
 from sandboxd.wire.operations import parse_operation
@@ -66,7 +57,7 @@ async def operate(request: web.Request, caller: Caller, body: Any) -> web.Stream
 @routes.put("/sessions/{id}")
 @with_body
 async def create(request: web.Request, caller: Caller, body: Any) -> web.Response:
-    session, is_new = await request.app[NODE].create(
+    session, is_new = await request.app[NODE].lifecycle.create(
         caller, SessionSpec.parse(body), request.match_info.get("id")
     )
     return json_response(with_url(base_url(request), session), 201 if is_new else 200)
@@ -78,7 +69,7 @@ async def list_sessions(request: web.Request, caller: Caller) -> Any:
     pairs = [label.partition("=") for label in request.query.getall("label", [])]
     if not all(equals for _, equals, _ in pairs):
         raise BadRequest("label: write it as KEY=VALUE")
-    found = request.app[NODE].listing(caller, {key: value for key, _, value in pairs})
+    found = request.app[NODE].lifecycle.listing(caller, {key: value for key, _, value in pairs})
     base = base_url(request)
     return [with_url(base, session) for session in found]
 
@@ -88,20 +79,22 @@ async def list_sessions(request: web.Request, caller: Caller) -> Any:
 async def inspect(request: web.Request, caller: Caller) -> Any:
     text = request.query.get("policy")
     wish = SessionSpec.parse({"policy": parse_json(text, "policy")}).policy if text else None
-    return with_url(base_url(request), await request.app[NODE].inspect(caller, session_ref(request), wish))
+    return with_url(
+        base_url(request), await request.app[NODE].lifecycle.inspect(caller, session_ref(request), wish)
+    )
 
 
 @routes.patch("/sessions/{id}")
 @with_body
 async def update(request: web.Request, caller: Caller, body: Any) -> web.Response:
-    session = await request.app[NODE].update(caller, session_ref(request), SessionSpec.parse(body))
+    session = await request.app[NODE].lifecycle.update(caller, session_ref(request), SessionSpec.parse(body))
     return json_response(with_url(base_url(request), session))
 
 
 @routes.delete("/sessions/{id}")
 @endpoint
 async def destroy(request: web.Request, caller: Caller) -> Any:
-    return await request.app[NODE].destroy(caller, session_ref(request))
+    return await request.app[NODE].lifecycle.destroy(caller, session_ref(request))
 
 
 @routes.post("/tokens")

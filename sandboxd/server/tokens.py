@@ -69,7 +69,7 @@ class Tokens:
 
     async def mint(self, parent: Caller, spec: TokenSpec) -> dict[str, object]:
         node, wishes = self._node, [spec.policy] if spec.policy else []
-        session = (await node.session(parent, spec.session)) if spec.session else None
+        session = (await node.lifecycle.session(parent, spec.session)) if spec.session else None
         left = (parent.expires or math.inf) - (now := time.time())
         child = Caller(
             session.record.subject if session else parent.subject,
@@ -80,7 +80,7 @@ class Tokens:
         )
 
         def check() -> None:
-            narrow(node.ceiling_of(parent), *wishes)
+            narrow(node.host.ceiling_of(parent), *wishes)
             if spec.ttl_ms and spec.ttl_ms / 1000 > left:
                 raise ExceedsCeiling(
                     f"ttlMs: a child cannot outlive this token's {int(left * 1000)}", field="ttlMs"

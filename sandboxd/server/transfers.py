@@ -8,7 +8,8 @@ from aiohttp import web
 from sandboxd.errors import BadRange, BadRequest
 from sandboxd.media import BYTES, TAR
 from sandboxd.policy.caller import Caller
-from sandboxd.server.http import NODE, as_error, chunks, endpoint, parse_json
+from sandboxd.server.bodies import chunks, parse_json
+from sandboxd.server.http import NODE, as_error, endpoint
 from sandboxd.server.routes import session_ref
 from sandboxd.sessions.calls import Event, Exchange
 from sandboxd.wire.operations import Download, Operation, Pack, Unpack, Upload

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sandboxd.backends.base import Backend, Grant, Plan
@@ -31,6 +31,10 @@ class Host:
     backend: Backend
     ceiling: Ceiling
     oversee: Oversee
+    enforced: dict[str, Any] = field(default_factory=dict)  # on a guest under the ceiling
+
+    def ceiling_of(self, caller: Caller) -> Policy:
+        return intersect(self.ceiling.policy, caller.policy)
 
 
 class Session:

@@ -15,16 +15,16 @@ from sandboxd.sessions.settings import Settings
 from sandboxd.sessions.store import Store
 
 
-async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Host, Registry, dict[str, Any]]:
+async def start(settings: Settings, store: Store, oversee: Oversee) -> tuple[Host, Registry]:
     ceiling, reasons = Ceiling(settings.ceiling, settings), {}
     for name in choice.candidates(settings.backend, settings.ceiling):
         try:
             async with contextlib.AsyncExitStack() as failing:
                 host = Host(settings, store, choice.make_backend(name, settings.options), ceiling, oversee)
                 failing.push_async_callback(host.backend.close)
-                enforced = await prove(host, sessions := Registry(host))
+                host.enforced = await prove(host, sessions := Registry(host))
                 failing.pop_all()
-            return host, sessions, enforced
+            return host, sessions
         except (Unenforceable, GuestLost) as error:
             reasons[name] = error.message
     said = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import sandboxd
 from sandboxd.media import RAW
-from sandboxd.server.holdings import Structure
+from sandboxd.server.bodies import Structure
 from tests.rig import eventually
 
 pytestmark = pytest.mark.native

@@ -9,9 +9,10 @@ from pydantic_core import from_json
 
 from sandboxd.errors import GuestLost, Unavailable
 from sandboxd.policy.caller import Caller
+from sandboxd.server.bodies import read_body
 from sandboxd.server.fleet.hop import Hop, whole
 from sandboxd.server.fleet.replicas import Replicas, down
-from sandboxd.server.http import Handler, json_response, read_body
+from sandboxd.server.http import Handler, json_response
 
 MISSING = "Sandboxd-Missing"
 _ANSWER_SECONDS = 10

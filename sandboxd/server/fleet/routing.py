@@ -8,19 +8,12 @@ from aiohttp.typedefs import Middleware
 
 from sandboxd.errors import BadRequest, SandboxError, Unavailable
 from sandboxd.policy.caller import DEFAULT, Caller
+from sandboxd.server.bodies import chunks, parse_body, read_body
 from sandboxd.server.fleet.gathering import Gatherer
 from sandboxd.server.fleet.hop import HOP, Body, Hop, relay, whole
 from sandboxd.server.fleet.names import Name, Names
 from sandboxd.server.fleet.replicas import Replicas
-from sandboxd.server.http import (
-    Handler,
-    as_error,
-    authenticate,
-    chunks,
-    error_response,
-    parse_json,
-    read_body,
-)
+from sandboxd.server.http import Handler, as_error, authenticate, error_response
 from sandboxd.sessions.node import Node
 from sandboxd.sessions.registry import ID, check_name
 from sandboxd.wire.management import TokenSpec
@@ -134,7 +127,7 @@ class Router:
     async def _mint(self, request: web.Request, caller: Caller, handler: Handler) -> web.StreamResponse:
         """A token for a session is minted by its owner. The body is spent, so even that may be a hop."""
         body = await read_body(request)
-        ref = caller.session or TokenSpec.parse(parse_json(body)).session
+        ref = caller.session or TokenSpec.parse(parse_body(request, body)).session
         if ref is None:
             return await self._first_with_room(request, body)
         owner: str | None = self._replicas.me

@@ -52,7 +52,7 @@ async def overview(request: web.Request, caller: Caller) -> Any:
 
     async def describe(session: Session) -> dict[str, Any] | None:
         with contextlib.suppress(SandboxError):  # it was destroyed meanwhile
-            return await node.inspect(caller, session.id) | {"processes": await _processes(session)}
+            return await node.lifecycle.inspect(caller, session.id) | {"processes": await _processes(session)}
         return None
 
     described = await asyncio.gather(*map(describe, found[:MAX_SESSIONS]))
@@ -63,7 +63,7 @@ async def overview(request: web.Request, caller: Caller) -> Any:
 @for_admin
 async def stop(request: web.Request, caller: Caller) -> Any:
     node, wanted = request.app[NODE], request.match_info["process"][:128]
-    session = await node.session(caller, request.match_info["id"])
+    session = await node.lifecycle.session(caller, request.match_info["id"])
     name, _, process = wanted.partition(".")
     if (guest := _guests(session).get(name)) is None:
         raise NotFound(f"no process {wanted!r} in this session; GET /overview lists them")

@@ -13,7 +13,8 @@ from sandboxd.oversight.acts import Act
 from sandboxd.oversight.gate import Gate
 from sandboxd.oversight.writer import Writer
 from sandboxd.policy.caller import Caller
-from sandboxd.server.http import NODE, Endpoint, Handler, endpoint, parse_json, read_body
+from sandboxd.server.bodies import parse_json, read_body
+from sandboxd.server.http import NODE, Endpoint, Handler, endpoint
 from sandboxd.wire.oversight import ApprovalAnswer
 
 GATE = web.AppKey("gate", Gate)
@@ -54,7 +55,7 @@ async def answer(request: web.Request, caller: Caller) -> Any:
 @for_admin
 async def reset(request: web.Request, caller: Caller) -> Any:
     node, breaker = request.app[NODE], request.app[GATE].breaker
-    session = await node.session(caller, request.match_info["id"])
+    session = await node.lifecycle.session(caller, request.match_info["id"])
 
     def check() -> None:
         if any(caller.token_id in lineage for lineage in breaker.streaks.get(session.id, ())):
