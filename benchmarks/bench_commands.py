@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import sandboxd
 from benchmarks import chart, peers, servers
-from benchmarks.harness import ECHO, Peer, daemon, interleave, medians
+from benchmarks.harness import ECHO, Awaited, Peer, daemon, interleave, medians
 from tests.conftest import open_folder
 from tests.rig.flavour import Flavour
 
@@ -47,9 +47,7 @@ def run(report):
                     servers.ours(node, session.token({"limits": {"timeout": "1m"}}))
                 ),
                 "client": lambda: session.exec(ECHO, timeout=peers.TIMEOUT),
-                "async client": lambda: runner.get_loop().run_until_complete(
-                    awaited.exec(ECHO, timeout=peers.TIMEOUT)
-                ),
+                "async client": Awaited(runner, lambda: awaited.exec(ECHO, timeout=peers.TIMEOUT)),
             },
             rounds=60,
             batch=20,

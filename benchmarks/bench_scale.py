@@ -1,21 +1,27 @@
-"""Each job at ten times its size. Time should grow no more than tenfold, give or take a fifth."""
+"""Each job at ten times its size. Time and memory should grow no more than tenfold, give or take a fifth."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 from benchmarks.harness import daemon, interleave
 
 
 def run(report):
-    with daemon() as node:
-        for name, usual, prepare in [
-            ("a file of 10 MB, up and down", 10**7, _file),
-            ("10 MB of streamed output", 10**7, _output),
-            ("a listing of 5,000 files", 5000, _listing),
-            ("grep in 2,000 files", 2000, _grep),
-            ("a policy of 100 hosts", 100, _policy),
-        ]:
-            times = interleave({size: prepare(node, size) for size in (usual, usual * 10)}, rounds=7, batch=1)
-            report.times(f"ten times {name}", times[usual * 10], times[usual], 12)
+    for name, usual, prepare in [
+        ("a file of 10 MB, up and down", 10**7, _file),
+        ("10 MB of streamed output", 10**7, _output),
+        ("a listing of 5,000 files", 5000, _listing),
+        ("grep in 2,000 files", 2000, _grep),
+        ("a policy of 100 hosts", 100, _policy),
+    ]:
+        with daemon() as small, daemon() as large:
+            jobs = {small: prepare(small, usual), large: prepare(large, usual * 10)}
+            memory = {node: _extra_memory(node, job) for node, job in jobs.items()}
+            times = interleave(jobs, rounds=7, batch=1)
+        report.times(f"ten times {name}", times[large], times[small], 12)
+        detail = f"at the usual size: {memory[small]:.1f} MB"
+        report.figure("its extra memory in daemon and guest", memory[large], "MB", detail=detail)
     with daemon() as few, daemon() as many:
         nodes = {"few": _busy(few, 1), "many": _busy(many, 10)}
         for name, job in [
@@ -27,6 +33,20 @@ def run(report):
         ]:
             times = interleave({key: partial(job, node) for key, node in nodes.items()}, rounds=5, batch=1)
             report.times(f"ten times {name}", times["many"], times["few"], 12)
+
+
+def _extra_memory(node, job):
+    """How far the job's first run raises the peak, in megabytes."""
+    processes = [Path(f"/proc/{pid}") for pid in (node.process.pid, *node.descendants())]
+
+    def peak():
+        return sum(int(re.search(r"VmHWM:\s*(\d+)", (p / "status").read_text())[1]) for p in processes)
+
+    for process in processes:
+        (process / "clear_refs").write_text("5")
+    before = peak()
+    job()
+    return (peak() - before) * 1024 / 1e6
 
 
 def _file(node, size):

@@ -15,7 +15,7 @@ from benchmarks.peers import ECHO
 from tests.conftest import NATIVE, open_folder
 from tests.rig.daemon import Daemon
 
-__all__ = ["ECHO", "Peer", "Report", "daemon", "interleave", "medians", "memory_of", "timed"]
+__all__ = ["ECHO", "Awaited", "Peer", "Report", "daemon", "interleave", "medians", "memory_of", "timed"]
 
 
 class Peer(contextlib.AbstractContextManager):
@@ -33,6 +33,24 @@ class Peer(contextlib.AbstractContextManager):
         self._process.communicate()
 
 
+class Awaited:
+    """A coroutine function, timed in a loop that is already running, as its callers' is."""
+
+    def __init__(self, runner, subject):
+        self._runner, self._subject = runner, subject
+
+    def times(self, count):
+        async def once():
+            started = time.perf_counter()
+            await self._subject()
+            return time.perf_counter() - started
+
+        async def each():
+            return [await once() for _ in range(count)]
+
+        return self._runner.run(each())
+
+
 def medians(measures, rounds):
     """The median of what each callable measures, as a list of values. They take turns in a shuffled order."""
     values, order = {name: [] for name in measures}, random.Random(0)
@@ -43,10 +61,10 @@ def medians(measures, rounds):
 
 
 def interleave(subjects, rounds=30, batch=10):
-    """The median seconds of each callable or `Peer`, timed in batches after one call to warm it."""
+    """The median seconds of each callable, `Peer` or `Awaited`, timed in batches after one call to warm it."""
 
     def times(subject, count):
-        return subject.times(count) if isinstance(subject, Peer) else [timed(subject) for _ in range(count)]
+        return [timed(subject) for _ in range(count)] if callable(subject) else subject.times(count)
 
     for subject in subjects.values():
         times(subject, 1)
