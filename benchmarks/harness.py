@@ -61,7 +61,7 @@ def medians(measures, rounds):
 
 
 def interleave(subjects, rounds=30, batch=10):
-    """The median seconds of each callable, `Peer` or `Awaited`, timed in batches after one call to warm it."""
+    """The median seconds of each callable, `Peer` or `Awaited`, timed in batches once it is warm."""
 
     def times(subject, count):
         return [timed(subject) for _ in range(count)] if callable(subject) else subject.times(count)

@@ -2,13 +2,12 @@
 
 import json
 import os
-from contextlib import closing
+import socket
 from typing import Any
 from urllib.parse import urlsplit
 
 from sandboxd.cli.program import Arguments, Command, Parser, json_flag, print_json, print_table
 from sandboxd.client import conformance
-from sandboxd.client.connection import Connection
 from sandboxd.client.http import HttpTransport
 from sandboxd.client.transport import Endpoint, Json, Request
 from sandboxd.errors import BadRequest, Unauthorized, Unreachable
@@ -29,29 +28,30 @@ class _Exact(Endpoint):
         return urlsplit(self.url)._replace(scheme="", netloc="", fragment="").geturl() or "/"
 
     def headers(self, request: Request) -> dict[str, str]:
-        return super().headers(request) if self.has_token else {}
+        return {"Authorization": f"Bearer {self.token}"} if self.has_token else {}
 
 
 class _Examiner(HttpTransport):
     """Gives each answer as it came, with no retry, since the answers are what is on trial."""
 
     def send(self, body: Json) -> tuple[int, Any]:
-        connection, response = self._send(Request("POST", body=body))
-        with self._watching(connection), closing(connection):
-            content = response.read(_MAX_ANSWER)
+        sock, response = self._send(
+            Request("POST", body=body), lambda answer: answer.is_over or len(answer.body) > _MAX_ANSWER
+        )
+        sock.close()
         if response.status == 401:
             raise Unauthorized(
                 "the server wants a token of its own; set SANDBOX_TOKEN, and unset any other SANDBOX_URL"
             )
         try:
-            return response.status, json.loads(content)
+            return response.status, json.loads(response.body)
         except (ValueError, RecursionError):
             raise ValueError(f"{body['op']}: HTTP {response.status} with a body that is not JSON") from None
 
-    def _connect(self) -> Connection:
-        connection = super()._connect()
-        connection.sock.settimeout(_SECONDS)
-        return connection
+    def _connect(self) -> socket.socket:
+        sock = super()._connect()
+        sock.settimeout(_SECONDS)
+        return sock
 
 
 def _define(parser: Parser) -> None:

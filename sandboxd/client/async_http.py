@@ -2,66 +2,76 @@
 
 import asyncio
 import contextlib
-import io
-import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import socket
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
-import aiohttp
-from yarl import URL
-
-from sandboxd.client.http import CONNECT_SECONDS, HttpTransport, tls_context
-from sandboxd.client.transport import CHUNK, Json, Request, Retries, parse_answer, parse_event
+from sandboxd.client.http import CONNECT_SECONDS, HttpTransport, is_quiet, tls_context, watching
+from sandboxd.client.messages import Answer, parts_of
+from sandboxd.client.transport import CHUNK, Json, Request, Retries
 from sandboxd.errors import SandboxError
 
 _Answer = TypeVar("_Answer")
 
 
+class _Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer, self._loop = reader, writer, asyncio.get_running_loop()
+
+    async def receive(self) -> bytes:
+        try:
+            return await self.reader.read(CHUNK)
+        except OSError as error:
+            raise EOFError(error.strerror or str(error)) from None
+
+    def is_usable(self) -> bool:
+        is_open = self._loop is asyncio.get_running_loop() and not self.writer.is_closing()
+        return is_open and is_quiet(self.writer.get_extra_info("socket").fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # its loop has ended
+            self.writer.transport.abort()
+
+
 class AsyncHttpTransport:
     def __init__(self, blocking: HttpTransport) -> None:
         self.blocking, self._endpoint = blocking, blocking.endpoint
-        self._origin = f"{'https' if self._endpoint.tls else 'http'}://{self._endpoint.host or 'localhost'}"
-        self._http: aiohttp.ClientSession | None = None
+        self._idle: list[_Connection] = []
 
     async def call(self, request: Request) -> Any:
         async def attempt() -> Any:
-            with self._watching():
-                async with await self._send(request) as response:
-                    return parse_answer(response.status, await response.read())
+            connection, answer = await self._send(request, lambda answer: answer.is_over)
+            self._release(connection, answer)
+            return answer.value()
 
         return await self._retrying(request, attempt)
 
     async def events(self, request: Request) -> AsyncGenerator[Json, None]:
-        async def attempt() -> aiohttp.ClientResponse:
-            with self._watching():
-                response = await self._send(request)
-                if response.status >= 300:
-                    parse_answer(response.status, await response.read())
-                return response
+        async def attempt() -> tuple[_Connection, Answer]:
+            connection, answer = await self._send(request, Answer.has_begun)
+            if answer.status >= 300:
+                connection.close()
+                answer.value()
+            return connection, answer
 
-        with self._watching():
-            async with await self._retrying(request, attempt) as response:
-                content = response.content
-                if request.is_download:
-                    yield {"event": "start", "length": response.content_length}
-                    while data := await content.readany():
-                        yield {"event": "stdout", "data": data}
-                    event: Json = {"event": "exit"}
-                else:
-                    while (event := parse_event(await content.readline()))["event"] != "exit":
-                        yield (
-                            event | {"data": await content.readexactly(event["size"])}
-                            if "size" in event
-                            else event
-                        )
-                    await content.read()
-        yield event
+        connection, answer = await self._retrying(request, attempt)
+        with watching(self._endpoint, connection.close):
+            while True:
+                for event in answer.download() if request.is_download else answer.events():
+                    yield event
+                if answer.is_over:
+                    break
+                answer.feed(await connection.receive())
+            last = answer.last_event()
+        self._release(connection, answer)
+        yield last
 
     async def close(self) -> None:
         self.blocking.close()
-        if self._http:
-            http, self._http = self._http, None
-            await http.close()
+        if self._idle:
+            while self._idle:
+                self._idle.pop().close()
+            await asyncio.sleep(0)  # the loop closes their sockets on its next turn
 
     async def _retrying(self, request: Request, attempt: Callable[[], Awaitable[_Answer]]) -> _Answer:
         retries = Retries(request, self._endpoint.patience)
@@ -71,38 +81,43 @@ class AsyncHttpTransport:
             except SandboxError as error:
                 await asyncio.sleep(retries.pause_after(error))
 
-    async def _send(self, request: Request) -> aiohttp.ClientResponse:
-        kind, body = request.encoded()
-        assert body is None or isinstance(body, bytes), "files go through the blocking transport"
-        return await self._session().request(
-            request.method,
-            URL(self._origin + self._endpoint.target(request), encoded=True),
-            data=io.BytesIO(body) if body and len(body) > CHUNK else body,
-            headers=self._endpoint.headers(request) | {"Content-Type": kind},
-            allow_redirects=False,
-        )
+    async def _send(
+        self, request: Request, is_enough: Callable[[Answer], bool]
+    ) -> tuple[_Connection, Answer]:
+        connection, answer = self._take() or await self._connect(), Answer()
+        with watching(self._endpoint, connection.close):
+            for part in parts_of(request, self._endpoint):
+                try:
+                    connection.writer.write(part)
+                    await connection.writer.drain()
+                except OSError:  # a refusal may be waiting
+                    break
+            while not is_enough(answer):
+                answer.feed(await connection.receive())
+        return connection, answer
 
-    def _session(self) -> aiohttp.ClientSession:
-        if self._http is None:  # it belongs to a running loop
-            endpoint = self._endpoint
-            connector = (
-                aiohttp.UnixConnector(endpoint.socket, limit=0)
-                if endpoint.socket
-                else aiohttp.TCPConnector(limit=0, ssl=tls_context(endpoint.ca) if endpoint.tls else True)
-            )
-            self._http = aiohttp.ClientSession(
-                connector=connector,
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                read_bufsize=CHUNK,
-            )
-        return self._http
+    def _release(self, connection: _Connection, answer: Answer) -> None:
+        if answer.keeps_alive:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _take(self) -> _Connection | None:
+        while self._idle:
+            if (connection := self._idle.pop()).is_usable():
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self) -> _Connection:
+        endpoint = self._endpoint
+        tls = tls_context(endpoint.ca) if endpoint.tls else None
         try:
-            yield
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise self._endpoint.lost(getattr(error, "os_error", error), connected=False) from None
-        except (aiohttp.ClientError, EOFError, json.JSONDecodeError) as error:
-            raise self._endpoint.lost(error) from None
+            async with asyncio.timeout(CONNECT_SECONDS):
+                if endpoint.socket:
+                    return _Connection(*await asyncio.open_unix_connection(endpoint.socket, limit=CHUNK))
+                reader, writer = await asyncio.open_connection(*endpoint.address, ssl=tls, limit=CHUNK)
+        except OSError as error:
+            raise endpoint.lost(error, connected=False) from None
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return _Connection(reader, writer)

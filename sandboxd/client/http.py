@@ -1,30 +1,23 @@
 """The blocking HTTP transport. It loads little, so that a command line starts quickly."""
 
 import contextlib
-import json
+import os
+import select
 import socket
 import time
 from collections.abc import Callable, Generator
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sandboxd.client.connection import Connection, Response
-from sandboxd.client.transport import (
-    CHUNK,
-    AsyncTransport,
-    Endpoint,
-    Json,
-    Request,
-    Retries,
-    parse_answer,
-    parse_event,
-)
+from sandboxd.client.messages import Answer, parts_of
+from sandboxd.client.transport import CHUNK, AsyncTransport, Endpoint, Json, Request, Retries
 from sandboxd.errors import BadRequest, SandboxError
 
 if TYPE_CHECKING:
     import ssl
 
 CONNECT_SECONDS = 10
+_FIRST_READ = 16 << 10  # malloc would map a whole chunk anew for each small answer
 _Answer = TypeVar("_Answer")
 
 
@@ -38,53 +31,69 @@ def tls_context(ca: str | None) -> "ssl.SSLContext":
         raise BadRequest(f"cannot use the CA file {ca}: {error.strerror or error}") from None
 
 
+def is_quiet(fd: int) -> bool:
+    """Whether an idle connection can be used again: else the server has hung up."""
+    if not hasattr(select, "poll"):  # Windows
+        return not select.select([fd], [], [], 0)[0]
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return not poller.poll(0)
+
+
+@contextlib.contextmanager
+def watching(endpoint: Endpoint, hang_up: Callable[[], None]) -> Generator[None, None, None]:
+    """Hang up on any failure or interrupt, which also ends a command that is running."""
+    try:
+        yield
+    except BaseException as error:
+        hang_up()
+        if isinstance(error, EOFError):
+            raise endpoint.lost(error) from None
+        raise
+
+
 class HttpTransport:
     """Thread-safe: each call takes a connection from the pool."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._idle: list[Connection] = []
+        self._idle: list[tuple[int, socket.socket]] = []
 
     def call(self, request: Request) -> Any:
         def attempt() -> Any:
-            connection, response = self._send(request)
-            with self._watching(connection):
-                body = response.read()
-            self._release(connection, response)
-            return parse_answer(response.status, body)
+            sock, answer = self._send(request, lambda answer: answer.is_over)
+            self._release(sock, answer)
+            return answer.value()
 
         return self._retrying(request, attempt)
 
     def events(self, request: Request) -> Generator[Json, None, None]:
-        def attempt() -> tuple[Connection, Response]:
-            connection, response = self._send(request)
-            if response.status >= 300:
-                with self._watching(connection), contextlib.closing(connection):
-                    parse_answer(response.status, response.read())
-            return connection, response
+        def attempt() -> tuple[socket.socket, Answer]:
+            sock, answer = self._send(request, Answer.has_begun)
+            if answer.status >= 300:
+                sock.close()
+                answer.value()
+            return sock, answer
 
-        connection, response = self._retrying(request, attempt)
-        with self._watching(connection):
-            if request.is_download:
-                yield {"event": "start", "length": response.length}
-                while data := response.read(CHUNK):
-                    yield {"event": "stdout", "data": data}
-                event: Json = {"event": "exit"}
-            else:
-                while (event := parse_event(response.readline()))["event"] != "exit":
-                    yield event | {"data": response.read(event["size"])} if "size" in event else event
-                response.read()
-        self._release(connection, response)
-        yield event
+        sock, answer = self._retrying(request, attempt)
+        arrived = answer.download if request.is_download else answer.events
+        with watching(self.endpoint, sock.close):
+            yield from arrived()
+            while not answer.is_over:
+                answer.feed(_receive(sock, CHUNK))
+                yield from arrived()
+            last = answer.last_event()
+        self._release(sock, answer)
+        yield last
 
     def asynchronous(self) -> AsyncTransport:
-        from sandboxd.client.async_http import AsyncHttpTransport  # aiohttp is slow to load
+        from sandboxd.client.async_http import AsyncHttpTransport  # asyncio is slow to load
 
         return AsyncHttpTransport(self)
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.pop()[1].close()
 
     def _retrying(self, request: Request, attempt: Callable[[], _Answer]) -> _Answer:
         retries = Retries(request, self.endpoint.patience)
@@ -94,39 +103,34 @@ class HttpTransport:
             except SandboxError as error:
                 time.sleep(retries.pause_after(error))
 
-    def _send(self, request: Request) -> tuple[Connection, Response]:
-        kind, body = request.encoded()
-        headers = self.endpoint.headers(request) | {"Content-Type": kind}
-        connection = self._take()
-        with self._watching(connection):
-            connection.send(request.method, self.endpoint.target(request), headers, body or b"")
-            return connection, Response(connection)
+    def _send(self, request: Request, is_enough: Callable[[Answer], bool]) -> tuple[socket.socket, Answer]:
+        sock, answer = self._take(), Answer()
+        with watching(self.endpoint, sock.close):
+            for part in parts_of(request, self.endpoint):
+                try:
+                    sock.sendall(part)
+                except OSError:  # a refusal may be waiting
+                    break
+            while not is_enough(answer):
+                answer.feed(_receive(sock, CHUNK if answer.status else _FIRST_READ))
+        return sock, answer
 
-    @contextlib.contextmanager
-    def _watching(self, connection: Connection) -> Generator[None, None, None]:
-        """Hang up on any failure or interrupt, which also ends a command that is running."""
-        try:
-            yield
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, EOFError | json.JSONDecodeError):
-                raise self.endpoint.lost(error) from None
-            raise
-
-    def _release(self, connection: Connection, response: Response) -> None:
-        if response.keeps_alive:
-            self._idle.append(connection)
+    def _release(self, sock: socket.socket, answer: Answer) -> None:
+        if answer.keeps_alive:
+            self._idle.append((os.getpid(), sock))
         else:
-            connection.close()
+            sock.close()
 
-    def _take(self) -> Connection:
+    def _take(self) -> socket.socket:
         with contextlib.suppress(IndexError):
-            while not (connection := self._idle.pop()).is_fresh():
-                connection.close()
-            return connection
+            while True:
+                owner, sock = self._idle.pop()
+                if owner == os.getpid() and is_quiet(sock.fileno()):  # else this process was forked
+                    return sock
+                sock.close()
         return self._connect()
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> socket.socket:
         endpoint = self.endpoint
         tls = tls_context(endpoint.ca) if endpoint.tls else None
         try:
@@ -143,4 +147,11 @@ class HttpTransport:
         except OSError as error:
             raise endpoint.lost(error, connected=False) from None
         sock.settimeout(None)  # the daemon has the deadlines
-        return Connection(sock, endpoint.host or "localhost")
+        return sock
+
+
+def _receive(sock: socket.socket, size: int) -> bytes:
+    try:
+        return sock.recv(size)
+    except OSError as error:
+        raise EOFError(error.strerror or str(error)) from None

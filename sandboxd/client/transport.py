@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from sandboxd import errors, media
+from sandboxd import media
 from sandboxd.errors import BadRequest, Busy, GuestLost, SandboxError, Unavailable, Unreachable
 
 Json = dict[str, Any]
@@ -39,12 +39,12 @@ class Request(NamedTuple):
     def is_repeatable(self) -> bool:
         return self.method == "GET" or self.key is not None or (self.body or {}).get("op") in _READ_ONLY
 
-    def encoded(self) -> tuple[str, bytes | Iterable[bytes] | None]:
+    def encoded(self) -> tuple[str, bytes | Iterable[bytes]]:
         """The body's media type, and the body."""
         if self.upload:
             return media.BYTES, self.upload()
         if self.body is None:
-            return media.JSON, None
+            return media.JSON, b""
         body = self.body
         for name, data in self.body.items():
             if isinstance(data, bytes) and name.endswith("Base64"):
@@ -134,8 +134,12 @@ class Endpoint:
     def headers(self, request: Request) -> dict[str, str]:
         if request.key and not (request.key.isascii() and request.key.isprintable()):
             raise BadRequest("an idempotency key is one line of ASCII")
-        key = {"Idempotency-Key": request.key} if request.key else {}
-        return {"Authorization": f"Bearer {self.token}", **key}
+        headers = {"Authorization": f"Bearer {self.token}"}
+        if request.key:
+            headers["Idempotency-Key"] = request.key
+        elif request.body and request.body.get("op") == "read":
+            headers["Accept"] = f"{media.TEXT}, {media.JSON}"
+        return headers
 
     def lost(self, error: object, connected: bool = True) -> Unreachable:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -167,25 +171,3 @@ class Retries:
         if not again or time.monotonic() + self._pause > self._until:
             raise error
         return self._pause * (0.5 + os.urandom(1)[0] / 512)
-
-
-def parse_answer(status: int, body: bytes) -> Any:
-    try:
-        value = json.loads(body)
-        if status < 300:
-            return value
-        error = errors.from_wire(value["error"])
-    except (ValueError, TypeError, KeyError):
-        raise SandboxError(
-            f"HTTP {status} with a body that is not SessionEnv; is the URL a daemon's?"
-        ) from None
-    raise error
-
-
-def parse_event(line: bytes) -> Json:
-    if not line.endswith(b"\n"):
-        raise EOFError("the stream was cut before its last event")
-    event: Json = json.loads(line)
-    if event["event"] == "error":
-        raise errors.from_wire(event["error"])
-    return event

@@ -21,7 +21,7 @@ _Key = tuple[str, str]
 
 class _Entry(NamedTuple):
     digest: bytes
-    answer: "asyncio.Task[tuple[int, bytes]]"
+    answer: "asyncio.Task[tuple[int, str, bytes]]"
 
 
 class Answers:
@@ -47,11 +47,11 @@ class Answers:
             self._entries[key] = _Entry(digest, asyncio.create_task(self._first(key, serve)))
         if self._entries[key].digest != digest:
             raise BadRequest("this Idempotency-Key was used for another request; take a new key for each")
-        status, answer = await asyncio.shield(self._entries[key].answer)
+        status, kind, answer = await asyncio.shield(self._entries[key].answer)
         retry = {"Retry-After": "1"} if status in (429, 503) else None
-        return web.Response(body=answer, status=status, content_type="application/json", headers=retry)
+        return web.Response(body=answer, status=status, content_type=kind, headers=retry)
 
-    async def _first(self, key: _Key, serve: Serve) -> tuple[int, bytes]:
+    async def _first(self, key: _Key, serve: Serve) -> tuple[int, str, bytes]:
         try:
             response = await serve()
         except Exception as error:
@@ -62,7 +62,7 @@ class Answers:
         else:
             self._finished[key] = time.monotonic(), len(response.body)
             self._size += len(response.body)
-        return response.status, response.body
+        return response.status, response.content_type, response.body
 
     def _forget_old(self) -> None:
         while self._finished:

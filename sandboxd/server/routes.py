@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from sandboxd.errors import BadRequest
+from sandboxd.media import TEXT
 from sandboxd.policy.caller import DEFAULT, Caller
 from sandboxd.server import events
 from sandboxd.server.bodies import parse_body, parse_json, read_body
@@ -47,7 +48,10 @@ def with_url(base: str, session: dict[str, Any]) -> dict[str, Any]:
 async def operate(request: web.Request, caller: Caller, body: Any) -> web.StreamResponse:
     operation = parse_operation(body)
     if not operation.streams:
-        return json_response(await request.app[NODE].perform(caller, session_ref(request), operation))
+        answer = await request.app[NODE].perform(caller, session_ref(request), operation)
+        if operation.op == "read" and TEXT in request.headers.get("Accept", ""):
+            return web.Response(body=answer.encode(), content_type=TEXT)
+        return json_response(answer)
     if "Idempotency-Key" in request.headers:
         raise BadRequest("a stream cannot be replayed; use spawn with the key, and then attach")
     return await events.stream(request, caller, session_ref(request), operation)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from sandboxd.media import BYTES, EVENTS, JSON, RAW, TAR
+from sandboxd.media import BYTES, EVENTS, JSON, RAW, TAR, TEXT
 from sandboxd.version import __version__
 from sandboxd.wire import oversight, responses
 from sandboxd.wire.management import SessionSpec, TokenSpec
@@ -76,7 +76,7 @@ def document() -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for route in _ROUTES:
-        events = content(responses.Event, EVENTS) if route.body is _Operation else {}
+        events = content(responses.Event, EVENTS) | content(TEXT) if route.body is _Operation else {}
         raw = content(RAW) if route.body is _Operation else {}
         answer = {"description": "Done", "content": content(route.answer) | events}
         places = [(name, "path") for name in re.findall(r"{(\w+)}", route.path)]

@@ -13,6 +13,7 @@ import pytest
 
 import sandboxd
 from sandboxd import errors
+from sandboxd.client.messages import Answer
 from tests.rig import eventually, need_programs
 from tests.rig.daemon import descendants, processes_named, run, unique_sleep
 
@@ -155,6 +156,54 @@ def test_an_answer_is_taken_however_it_is_framed_but_only_whole(answer, is_whole
         ):
             assert client.request("POST", "/a b\r\nX: y") == "text"
         assert served.result().startswith(b"POST /a%20b%0D%0AX:%20y HTTP/1.1\r\n")
+
+
+@pytest.mark.parametrize("step", [1, 7, 1000])
+def test_events_are_the_same_however_the_stream_is_split(step):
+    body = b'{"event": "start"}\n{"event": "stdout", "size": 3}\na\nb{"event": "exit"}\n'
+    whole, answer, events = (
+        b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body),
+        Answer(),
+        [],
+    )
+    for at in range(0, len(whole), step):
+        with pytest.raises(EOFError):
+            answer.last_event()
+        answer.feed(whole[at : at + step])
+        events += answer.events()
+    assert [event.get("data") for event in events] == [None, b"a\nb"]
+    assert answer.last_event() == {"event": "exit"}
+
+
+def test_read_alters_no_byte(either):
+    for text in ("", '"quoted"', "\ufeffa\r\n\0é" * 100_000):
+        either.write("f", text)
+        assert (
+            either.read("f")
+            == either.call({"op": "read", "path": "f"}, idempotency_key=str(len(text)))
+            == text
+        )
+
+
+def test_the_async_client_outlives_a_restart_and_reports_a_cut_stream(start):
+    daemon = start()
+
+    async def use():
+        async with sandboxd.AsyncClient(daemon.url, daemon.token) as client:
+            session = client.session()
+            await session.write("f", "x")
+            daemon.stop()
+            with pytest.raises(errors.Unreachable, match="cannot reach"):
+                await session.shell("true")
+            daemon.start()
+            assert (await session.shell("cat f; wc -c", stdin=bytes(9 << 20))).stdout == f"x{9 << 20}\n"
+            with pytest.raises(IsADirectoryError):
+                await session.write(".", bytes(32 << 20))
+            with pytest.raises(errors.Unreachable):
+                async for _ in session.stream("sleep 300"):
+                    daemon.process.kill()
+
+    asyncio.run(use())
 
 
 def test_an_idempotency_key_cannot_add_a_header(session):
