@@ -58,7 +58,7 @@ class Commands:
             log.write(kind, data)
             process.notify()
 
-        def add_input(data: bytes) -> None:
+        def add_input(data: memoryview) -> None:
             assert process.stdin
             process.stdin.write(data)
             call.consumed(len(data))

@@ -44,7 +44,7 @@ class Draft:
                 raise
         self._fd, self._mode = self._create(), mode
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         _write_all(self._fd, data)
         self.size += len(data)
 
@@ -89,7 +89,7 @@ class InPlace:
         self._data = bytearray()
         self.size = 0
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._data += data
         self.size += len(data)
 
@@ -115,7 +115,7 @@ def spare_name(path: str) -> str:
     return f"{os.path.dirname(path)}/.sandboxd-{os.urandom(8).hex()}"
 
 
-def _write_all(fd: int, data: bytes | bytearray) -> None:
+def _write_all(fd: int, data: bytes | bytearray | memoryview) -> None:
     done = os.write(fd, data)
     while done < len(data):
         done += os.write(fd, data[done:])

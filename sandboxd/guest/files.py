@@ -68,7 +68,7 @@ class Files:
         path = self._reach.resolve(request["path"], write=True)
         draft = self._draft(path, request.get("mode"), request.get("append", False))
 
-        def add(data: bytes) -> None:
+        def add(data: memoryview) -> None:
             draft.write(data)
             call.consumed(len(data))
 

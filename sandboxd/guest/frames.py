@@ -7,6 +7,7 @@ stalled stream blocks no other. Every other kind is sent at once.
 
 import struct
 from collections.abc import Iterator
+from typing import TypeVar
 
 OPEN = 1  # JSON: the request
 EVENT = 2  # JSON: a fact on the way, such as a process's id
@@ -24,6 +25,7 @@ WINDOW = 1 << 20
 # What a command left in its two pipes is sent when it exits, credit or not.
 OVERDRAFT = 3 << 20
 MAX_FRAME = 64 << 20
+_Data = TypeVar("_Data", bytes, memoryview)
 
 
 class FrameError(Exception):
@@ -37,7 +39,7 @@ def frame(stream: int, kind: int, payload: bytes = b"") -> bytes:
 class Decoder:
     """Turns bytes, however they were split, back into frames.
 
-    DATA and STDERR are passed on in the pieces that they arrive in, which saves copying them twice more.
+    DATA and STDERR are passed on in the pieces that they arrive in, and a view as views, which saves copies.
     """
 
     def __init__(self) -> None:
@@ -45,29 +47,28 @@ class Decoder:
         self._header: tuple[int, int] | None = None
         self._missing = HEADER.size
 
-    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, bytes]]:
-        at = 0
-        while at < len(data) or not self._missing:
-            piece = bytes(data[at : at + self._missing])
-            at += len(piece)
-            self._missing -= len(piece)
+    def feed(self, data: _Data) -> Iterator[tuple[int, int, _Data | bytes]]:
+        at, end = 0, len(data)
+        while at < end or not self._missing:
+            piece: _Data | bytes = data[at : at + self._missing]
+            at += (size := len(piece))
+            self._missing -= size
             if self._header and self._header[1] in (DATA, STDERR):
-                if piece:
-                    yield *self._header, piece
+                if size:
+                    yield self._header[0], self._header[1], piece
             elif self._missing:
                 self._partial += piece
             else:
                 if self._partial:
                     piece, self._partial = bytes(self._partial + piece), bytearray()
                 if self._header is None:
-                    self._begin(piece)
+                    self._begin(*HEADER.unpack(piece))
                     continue
-                yield *self._header, piece
+                yield self._header[0], self._header[1], piece
             if not self._missing:
                 self._header, self._missing = None, HEADER.size
 
-    def _begin(self, header: bytes) -> None:
-        self._missing, stream, kind = HEADER.unpack(header)
-        if self._missing > MAX_FRAME or not OPEN <= kind <= EOF:
-            raise FrameError(f"a frame of kind {kind} and {self._missing} bytes")
-        self._header = stream, kind
+    def _begin(self, length: int, stream: int, kind: int) -> None:
+        if length > MAX_FRAME or not OPEN <= kind <= EOF:
+            raise FrameError(f"a frame of kind {kind} and {length} bytes")
+        self._header, self._missing = (stream, kind), length

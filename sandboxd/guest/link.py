@@ -9,7 +9,7 @@ from typing import Any
 from sandboxd.errors import TooLarge, describe
 from sandboxd.guest import frames, loop
 from sandboxd.guest.loop import Callback
-from sandboxd.guest.pipes import Sink, Source, nothing
+from sandboxd.guest.pipes import Deliver, Sink, Source, nothing
 
 Request = dict[str, Any]
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -24,7 +24,7 @@ class Call:
         self.doing = "serve the call"
         self.credit = frames.WINDOW
         self.sources: list[Source] = []
-        self.on_data: Callable[[bytes], None] = nothing
+        self.on_data: Deliver = nothing  # what it gets is valid only during the call
         self.on_eof: Callback = nothing
         self.on_credit: Callback = self._resume
         self.on_close: Callback = nothing
@@ -56,7 +56,7 @@ class Call:
     def feed(self, sink: Sink) -> None:
         """Pass the daemon's data to a sink, no faster than the sink takes it."""
 
-        def on_data(data: bytes) -> None:
+        def on_data(data: memoryview) -> None:
             sink.write(data)
             sink.then(lambda: self.consumed(len(data)))
 
@@ -140,11 +140,11 @@ class Link:
                 except Exception as error:
                     call.fail(error)
 
-    def _dispatch(self, call: Call, kind: int, payload: bytes) -> None:
+    def _dispatch(self, call: Call, kind: int, payload: bytes | memoryview) -> None:
         if kind == frames.OPEN:
-            self._serve(call, _decode(payload.decode()))
+            self._serve(call, _decode(str(payload, "utf-8")))
         elif kind == frames.DATA:
-            call.on_data(payload)
+            call.on_data(memoryview(payload))
         elif kind == frames.EOF:
             call.on_eof()
         elif kind == frames.CREDIT:

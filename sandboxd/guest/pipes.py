@@ -70,8 +70,8 @@ class Sink:
         self._queue: deque[memoryview | Callback] = deque()
         os.set_blocking(fd, False)
 
-    def write(self, data: bytes) -> None:
-        self._add(memoryview(data))
+    def write(self, data: bytes | memoryview) -> None:
+        self._add(memoryview(bytes(data)))
 
     def then(self, callback: Callback) -> None:
         """Call back once everything so far is written."""

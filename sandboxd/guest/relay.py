@@ -53,7 +53,7 @@ class Relay:
         call.feed(sink)
         deliver = call.on_data
 
-        def on_data(data: bytes) -> None:
+        def on_data(data: memoryview) -> None:
             deliver(data)
             if sink.fd < 0:  # the client has gone, and the daemon would go on fetching for no one
                 call.end(None)

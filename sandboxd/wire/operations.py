@@ -56,7 +56,7 @@ class Operation(Message):
     @property
     def streams(self) -> bool:
         """Whether the answer is a stream of events."""
-        return self.op == "attach" or getattr(self, "stream", False)
+        return self.op == "attach" or vars(self).get("stream", False)
 
     def payload(self) -> bytes | None:
         """The bytes that follow the request to the guest, if the operation carries any."""
