@@ -16,7 +16,13 @@ _Answer = TypeVar("_Answer")
 
 class _Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader, self.writer, self._loop = reader, writer, asyncio.get_running_loop()
+        self.reader, self.writer = reader, writer
+
+    async def send(self, parts: list[bytes | memoryview]) -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # the second is uvloop's; `receive` reports the loss
+            for part in parts:
+                await self.writer.drain()
+                self.writer.write(part)
 
     async def receive(self) -> bytes:
         try:
@@ -25,8 +31,7 @@ class _Connection:
             raise EOFError(error.strerror or str(error)) from None
 
     def is_usable(self) -> bool:
-        is_open = self._loop is asyncio.get_running_loop() and not self.writer.is_closing()
-        return is_open and is_quiet(self.writer.get_extra_info("socket").fileno())
+        return not self.writer.is_closing() and is_quiet(self.writer.get_extra_info("socket").fileno())
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # its loop has ended
@@ -36,7 +41,14 @@ class _Connection:
 class AsyncHttpTransport:
     def __init__(self, blocking: HttpTransport) -> None:
         self.blocking, self._endpoint = blocking, blocking.endpoint
-        self._idle: list[_Connection] = []
+        # Closing a connection of another thread's loop, or of a parent process's, would derail that loop.
+        self._pools: dict[asyncio.AbstractEventLoop, list[_Connection]] = {}
+
+    @property
+    def _idle(self) -> list[_Connection]:
+        if (running := asyncio.get_running_loop()) not in self._pools:
+            self._pools = {loop: idle for loop, idle in self._pools.copy().items() if not loop.is_closed()}
+        return self._pools.setdefault(running, [])
 
     async def call(self, request: Request) -> Any:
         async def attempt() -> Any:
@@ -84,16 +96,18 @@ class AsyncHttpTransport:
     async def _send(
         self, request: Request, is_enough: Callable[[Answer], bool]
     ) -> tuple[_Connection, Answer]:
+        first, *rest = parts_of(request, self._endpoint)
         connection, answer = self._take() or await self._connect(), Answer()
         with watching(self._endpoint, connection.close):
-            for part in parts_of(request, self._endpoint):
-                try:
-                    connection.writer.write(part)
-                    await connection.writer.drain()
-                except OSError:  # a refusal may be waiting
-                    break
-            while not is_enough(answer):
-                answer.feed(await connection.receive())
+            connection.writer.write(first)
+            # Read meanwhile: once a write has failed, asyncio drops a refusal that came before.
+            sending = asyncio.create_task(connection.send(rest)) if rest else None
+            try:
+                while not is_enough(answer):
+                    answer.feed(await connection.receive())
+            finally:
+                if sending and sending.cancel():
+                    answer.keeps_alive = False
         return connection, answer
 
     def _release(self, connection: _Connection, answer: Answer) -> None:

@@ -114,7 +114,7 @@ class Answer:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if (name := name.lower()) == b"content-type":
-            self._is_text = value == _TEXT
+            self._is_text = value.startswith(_TEXT)  # a proxy may add a charset
         elif name in (b"content-length", b"transfer-encoding"):
             self._is_framed, self._length = True, int(value) if name == b"content-length" else None
 

@@ -138,6 +138,7 @@ def test_only_a_safe_call_is_sent_again_when_the_connection_is_lost():
         (b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n"t\r\n4\r\next"\r\n0\r\n\r\n', True),
         (b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n6\r\n"text"\r\n', False),
         (b'HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\n"text"', False),
+        (b"HTTP/1.0 200 OK\r\nContent-Type: text/vnd.sandboxd.raw; charset=utf-8\r\n\r\ntext", True),
         (b"SSH-2.0-server\r\n", False),
     ],
 )
@@ -204,6 +205,41 @@ def test_the_async_client_outlives_a_restart_and_reports_a_cut_stream(start):
                     daemon.process.kill()
 
     asyncio.run(use())
+
+
+def test_the_async_client_takes_a_refusal_while_it_is_still_sending():
+    async def use():
+        loop = asyncio.get_running_loop()
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            server.setblocking(False)
+            async with sandboxd.AsyncClient(f"http://127.0.0.1:{server.getsockname()[1]}", "token") as client:
+                for _ in range(2):  # on a new connection, since half a body spoilt the first
+                    call = asyncio.ensure_future(client.session().write("f", bytes(64 << 20)))
+                    with (await loop.sock_accept(server))[0] as connection:
+                        await loop.sock_recv(connection, 1)
+                        connection.send(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+                        with pytest.raises(sandboxd.SandboxError, match="413"):
+                            await call
+
+    asyncio.run(asyncio.wait_for(use(), 60))
+
+
+def test_a_forked_child_leaves_the_async_clients_connections_alone(daemon):
+    program = """import asyncio, multiprocessing, sandboxd
+client = sandboxd.AsyncClient()
+async def ask():
+    await asyncio.wait_for(client.status(), 30)
+async def main():
+    await ask()
+    child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(ask()))
+    child.start()
+    child.join()
+    await ask()
+    print(child.exitcode)
+asyncio.run(main())"""
+    env = os.environ | {"SANDBOX_URL": daemon.url, "SANDBOX_TOKEN": daemon.token}
+    done = run([sys.executable, "-c", program], env=env)
+    assert done.stdout == "0\n", done.stderr
 
 
 def test_an_idempotency_key_cannot_add_a_header(session):
