@@ -13,6 +13,7 @@ import logging
 import os
 import pickle
 from collections.abc import Callable
+from typing import BinaryIO
 
 from sandboxd.errors import Unenforceable
 from sandboxd.sessions.warden import Warden
@@ -79,11 +80,19 @@ class Pledges:
                         found[path] = pickle.load(file)
                     continue
                 if file.read(1) == b"\1":
-                    _settle(pickle.load(file))
+                    _settle(file)
                 os.unlink(path)
         return found
 
 
-def _settle(warden: Warden) -> None:
-    for report in warden.undo(warden.changed()):
+def _settle(file: BinaryIO) -> None:
+    try:
+        warden: Warden = pickle.load(file)
+        reports = warden.undo(warden.changed())
+    except Exception as error:  # a power cut can spoil the file, and then pickle may raise anything
+        raise Unenforceable(
+            f"an earlier run was killed during a command, and its changes cannot be undone ({error}); "
+            f"check git's config and hooks in the workspace, then remove {file.name}"
+        ) from None
+    for report in reports:
         log.warning("an earlier run was killed during a command: %a", report["message"])

@@ -64,6 +64,20 @@ def test_the_next_run_undoes_what_a_killed_one_left(sandbox, flavour, scratch, w
     assert not list((scratch / "home").glob(".cache/sandboxd/pledges*/*"))
 
 
+@pytest.mark.backends("landlock-user")
+def test_a_spoilt_pledge_stops_the_next_run_and_says_what_to_do(sandbox, flavour, scratch, workspace):
+    killed = sandbox("touch started; sleep 300")
+    eventually((workspace / "started").exists)
+    killed.kill()
+    killed.wait()
+    (pledge,) = (scratch / "home").glob(".cache/sandboxd/pledges*/*")
+    pledge.write_bytes(pledge.read_bytes()[:100])
+    later = run(flavour.command("sandbox", "exec", "true"), env=flavour.env(scratch / "home"), cwd=workspace)
+    assert later.returncode and f"remove {pledge}" in later.stderr and "Traceback" not in later.stderr
+    pledge.unlink()
+    assert sandbox("true").wait(60) == 0
+
+
 def test_a_killed_daemon_undoes_a_commands_changes_at_its_next_start_and_not_the_hosts(
     start, workspace, host
 ):
