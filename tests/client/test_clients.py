@@ -210,16 +210,16 @@ def test_the_async_client_outlives_a_restart_and_reports_a_cut_stream(start):
 def test_the_async_client_takes_a_refusal_while_it_is_still_sending():
     async def use():
         loop = asyncio.get_running_loop()
-        with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
             server.setblocking(False)
             async with sandboxd.AsyncClient(f"http://127.0.0.1:{server.getsockname()[1]}", "token") as client:
                 for _ in range(2):  # on a new connection, since half a body spoilt the first
                     call = asyncio.ensure_future(client.session().write("f", bytes(64 << 20)))
-                    with (await loop.sock_accept(server))[0] as connection:
-                        await loop.sock_recv(connection, 1)
-                        connection.send(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
-                        with pytest.raises(sandboxd.SandboxError, match="413"):
-                            await call
+                    connection = stack.enter_context((await loop.sock_accept(server))[0])
+                    await loop.sock_recv(connection, 1)
+                    connection.send(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+                    with pytest.raises(sandboxd.SandboxError, match="413"):
+                        await call
 
     asyncio.run(asyncio.wait_for(use(), 60))
 
