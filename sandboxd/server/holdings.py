@@ -11,6 +11,7 @@ from sandboxd.errors import Busy
 LARGE = 1 << 20
 MAX_HELD = 512 << 20
 STALL_SECONDS = 60
+_PIECE = 256 << 10
 
 
 class Holdings:
@@ -37,14 +38,21 @@ class Holdings:
 BODIES, UNREAD = web.AppKey("bodies", Holdings), web.AppKey("unread", Holdings)
 
 
-def drop_if_stalled(request: web.Request) -> None:
-    """Hang up on a caller who stops reading this answer."""
-    task, transport, loop = asyncio.current_task(), request.transport, asyncio.get_running_loop()
+class Paced(web.Response):
+    """A large answer, sent no faster than it is read: TLS would take it whole, and hold copies unseen."""
 
-    def look(before: int) -> None:
-        if task and transport and not (task.done() or transport.is_closing()):
-            if (unsent := transport.get_write_buffer_size()) == before:
-                return transport.abort()
-            loop.call_later(STALL_SECONDS, look, unsent)
+    def __init__(self, request: web.Request, whole: web.StreamResponse, body: bytes) -> None:
+        super().__init__(body=body, status=whole.status, headers=whole.headers)
+        self._transport, self._unsent = request.transport, memoryview(body)
 
-    loop.call_soon(look, -1)
+    async def write_eof(self, data: bytes = b"") -> None:
+        try:
+            while piece := self._unsent[:_PIECE]:
+                self._unsent = self._unsent[_PIECE:]
+                async with asyncio.timeout(STALL_SECONDS):
+                    await self.write(piece)
+        except TimeoutError:
+            if self._transport:
+                self._transport.abort()
+            raise ConnectionResetError("the caller stopped reading") from None
+        await web.StreamResponse.write_eof(self)

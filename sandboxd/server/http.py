@@ -13,7 +13,7 @@ from sandboxd.errors import Denied, SandboxError, Unauthorized, describe
 from sandboxd.media import JSON
 from sandboxd.policy.caller import Caller
 from sandboxd.server.connections import Connection
-from sandboxd.server.holdings import LARGE, UNREAD, drop_if_stalled
+from sandboxd.server.holdings import LARGE, UNREAD, Paced
 from sandboxd.server.tokens import Tokens
 from sandboxd.sessions.node import Node
 
@@ -43,7 +43,7 @@ def endpoint(serve: Endpoint) -> Handler:
         response = answer if isinstance(answer, web.StreamResponse) else json_response(answer)
         if isinstance(body := getattr(response, "body", None), bytes) and len(body) > LARGE:
             request.app[UNREAD].add(caller.subject, len(body))
-            drop_if_stalled(request)
+            return response if request.method == "HEAD" else Paced(request, response, body)
         return response
 
     return handle

@@ -2,7 +2,9 @@
 
 import contextlib
 import gzip
+import http.client
 import json
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +15,7 @@ import sandboxd
 from sandboxd.media import RAW
 from sandboxd.server.bodies import Structure
 from tests.rig import eventually
+from tests.rig.certificates import issue
 
 pytestmark = pytest.mark.native
 
@@ -105,6 +108,26 @@ def test_a_subject_that_reads_no_answers_or_sends_too_much_at_once_holds_up_only
             eventually(lambda body=refused: daemon.http("POST", "/session", body).status == 429)
             assert daemon.http("POST", "/session", large, other).status == 200
         eventually(lambda body=refused: daemon.http("POST", "/session", body).status == 200)
+
+
+@pytest.mark.slow
+def test_unread_answers_are_bounded_under_tls_too(start, scratch):
+    cert, key, ca = issue(scratch)
+    daemon = start("--tls-cert", cert, "--tls-key", key)
+    daemon.url = daemon.url.replace("127.0.0.1", "localhost")
+    session = daemon.client(ca=str(ca), patience=0).session()
+    session.shell("yes abcdefg | head -c 110M > f")
+    host, tls = daemon.url.removeprefix("https://"), ssl.create_default_context(cafile=ca)
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            connection = http.client.HTTPSConnection(host, timeout=120, context=tls)
+            stack.callback(connection.close)
+            headers = {"Authorization": f"Bearer {daemon.token}"}
+            connection.request("POST", "/session", b'{"op": "read", "path": "f"}', headers)
+            answer = connection.getresponse()
+        with pytest.raises(sandboxd.errors.Busy):
+            session.exists("f")
+        assert len(answer.read()) == (110 << 20) * 9 // 8 + 2
 
 
 def test_the_token_is_checked_before_the_body_is_read(daemon):
