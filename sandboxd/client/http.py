@@ -5,7 +5,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,7 +32,7 @@ def tls_context(ca: str | None) -> "ssl.SSLContext":
 
 
 def is_quiet(fd: int) -> bool:
-    """Whether an idle connection can be used again: else the server has hung up."""
+    """Whether nothing has come. On an idle connection, anything means that the server has hung up."""
     if not hasattr(select, "poll"):  # Windows
         return not select.select([fd], [], [], 0)[0]
     poller = select.poll()
@@ -106,13 +106,10 @@ class HttpTransport:
     def _send(self, request: Request, is_enough: Callable[[Answer], bool]) -> tuple[socket.socket, Answer]:
         sock, answer = self._take(), Answer()
         with watching(self.endpoint, sock.close):
-            for part in parts_of(request, self.endpoint):
-                try:
-                    sock.sendall(part)
-                except OSError:  # a refusal may be waiting
-                    break
+            is_sent = _send_all(sock, parts_of(request, self.endpoint), answer)
             while not is_enough(answer):
                 answer.feed(_receive(sock, CHUNK if answer.status else _FIRST_READ))
+        answer.keeps_alive &= is_sent
         return sock, answer
 
     def _release(self, sock: socket.socket, answer: Answer) -> None:
@@ -148,6 +145,24 @@ class HttpTransport:
             raise endpoint.lost(error, connected=False) from None
         sock.settimeout(None)  # the daemon has the deadlines
         return sock
+
+
+def _send_all(sock: socket.socket, parts: Iterable[bytes | memoryview], answer: Answer) -> bool:
+    """False if it stopped early, for a refusal that has come or may be waiting."""
+    for number, part in enumerate(parts):
+        if number and not is_quiet(sock.fileno()):
+            timeout = sock.gettimeout()
+            sock.setblocking(False)
+            with contextlib.suppress(OSError):  # what came may be only TLS's own
+                answer.feed(sock.recv(CHUNK))
+            sock.settimeout(timeout)
+            if answer.status >= 300:
+                return False
+        try:
+            sock.sendall(part)
+        except OSError:
+            return False
+    return True
 
 
 def _receive(sock: socket.socket, size: int) -> bytes:

@@ -242,6 +242,15 @@ asyncio.run(main())"""
     assert done.stdout == "0\n", done.stderr
 
 
+def test_a_refused_upload_stops_at_the_refusal(session, scratch):
+    with open(scratch / "huge", "wb") as file:
+        file.truncate(100 << 30)
+    sent = [0]
+    with pytest.raises(PermissionError):
+        session.upload(scratch / "huge", "/etc/passwd", progress=lambda done, _: sent.append(done))
+    assert sent[-1] < 1 << 30 and session.exists(".")
+
+
 def test_an_idempotency_key_cannot_add_a_header(session):
     with pytest.raises(errors.BadRequest, match="one line"):
         session.call({"op": "ps"}, idempotency_key="k\r\nX: y")
