@@ -20,6 +20,7 @@ from sandboxd.sessions.warden import Warden
 from sandboxd.version import __version__
 
 _TRIES = 3
+_FS_IOC_GETVERSION = 0x80087601
 log = logging.getLogger("sandboxd")
 
 
@@ -54,9 +55,10 @@ class Pledges:
             raise Unenforceable(f"another user can write to {folder}; remove it, or set XDG_CACHE_HOME")
         # By version too, since what is pickled is only known to suit the code that wrote it.
         self._stem = f"{folder}/{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:24]}-{__version__}-"
+        self._own = f"{self._stem}{_identity(workspace)}-"
 
     def make(self, warden: Warden) -> Pledge:
-        return Pledge(f"{self._stem}{os.urandom(8).hex()}.pledge", warden)
+        return Pledge(f"{self._own}{os.urandom(8).hex()}.pledge", warden)
 
     def survey(self, look: Callable[[list[Warden]], Warden]) -> Warden:
         """Make a warden from the wardens at work. One may begin or end meanwhile, and then it looks again."""
@@ -73,16 +75,28 @@ class Pledges:
         found = {}
         for path in glob.glob(f"{glob.escape(self._stem)}*.pledge"):
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                counts = path.startswith(self._own)  # else it is for a folder that was here before
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    if file.read(1) == b"\1":
+                    if counts and file.read(1) == b"\1":
                         found[path] = pickle.load(file)
                     continue
-                if file.read(1) == b"\1":
+                if counts and file.read(1) == b"\1":
                     _settle(file)
                 os.unlink(path)
         return found
+
+
+def _identity(folder: str) -> str:
+    """File systems reuse an inode's number at once, but not its generation, where they tell that."""
+    fd, generation = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC), bytearray(8)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(fd, _FS_IOC_GETVERSION, generation)
+        return f"{os.fstat(fd).st_ino:x}.{generation.hex()}"
+    finally:
+        os.close(fd)
 
 
 def _settle(file: BinaryIO) -> None:

@@ -78,6 +78,16 @@ def test_a_spoilt_pledge_stops_the_next_run_and_says_what_to_do(sandbox, flavour
     assert sandbox("true").wait(60) == 0
 
 
+def test_a_new_folder_at_the_same_path_is_not_given_the_old_ones_files(sandbox, workspace, host):
+    killed = sandbox("touch began; sleep 300")
+    eventually((workspace / "began").exists)
+    killed.kill()
+    killed.wait()
+    host(f"mv w old; {REPOSITORY.format('w')}; git -C w config user.name anew")
+    before = contents(workspace, GUARDED)
+    assert sandbox("true").wait(60) == 0 and contents(workspace, GUARDED) == before
+
+
 def test_a_killed_daemon_undoes_a_commands_changes_at_its_next_start_and_not_the_hosts(
     start, workspace, host
 ):
