@@ -33,15 +33,18 @@ log = logging.getLogger("sandboxd")
 
 
 class Room:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    """The oldest member gives way, or if it `spares_busy`, the oldest that is idle."""
+
+    def __init__(self, capacity: int, spares_busy: bool) -> None:
+        self._capacity, self._spares_busy = capacity, spares_busy
         self._parties: dict[str, dict[Connection, None]] = {}
         self.members: dict[Connection, str] = {}
 
     def enter(self, connection: "Connection", party: str) -> None:
         if len(self.members) >= self._capacity:
             largest = max(self._parties.values(), key=len)
-            next((each for each in largest if not each.is_busy), next(iter(largest))).drop("crowded")
+            leavers = (each for each in largest if not (self._spares_busy and each.is_busy))
+            next(leavers, next(iter(largest))).drop("crowded")
         self.members[connection] = party
         self._parties.setdefault(party, {})[connection] = None
 
@@ -58,8 +61,9 @@ class Door:
     def __init__(self, tls: ssl.SSLContext | None) -> None:
         self.tls = tls
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.strangers = Room(min(MAX_STRANGERS, descriptors // 4))
-        self.known = Room(min(MAX_KNOWN, descriptors // 2))
+        # A busy stranger is waiting on the brake, while an idle one may be about to show its token.
+        self.strangers = Room(min(MAX_STRANGERS, descriptors // 4), spares_busy=False)
+        self.known = Room(min(MAX_KNOWN, descriptors // 2), spares_busy=True)
         self.dropped: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
         self._open: set[socket.socket] = set()

@@ -41,6 +41,23 @@ def test_more_silent_connections_than_descriptors_starve_no_one(start, scratch, 
     assert "cannot accept" not in daemon.log
 
 
+def test_a_new_connection_outlasts_older_ones_that_wait_on_the_brake(start, held):
+    daemon = start(prefix=CRAMPED)
+    session = daemon.client().session()
+    session.exists(".")
+    for _ in range(32):
+        connection = held(connect(daemon))
+        for _ in range(100):
+            ask(connection, "wrong")
+    session.exists(".")
+    newcomer = held(connect(daemon))
+    for _ in range(8):
+        ask(held(connect(daemon)), "wrong")
+        session.exists(".")
+    ask(newcomer, daemon.token)
+    assert status_of(newcomer) == 200
+
+
 @pytest.mark.backends("linux-root")  # other systems have just one loopback address
 @pytest.mark.slow
 def test_the_address_with_the_most_strangers_gives_way(start, held):
