@@ -47,9 +47,10 @@ class Disk:
                 before = {}
             else:
                 now = await self._sample(sessions)
-                if spare < spare_before and (culprit := _hardest(before, now)):
+                if spare < spare_before and (culprit := _hardest(before, now, spare_before - spare)):
                     log.warning("the disk is nearly full, so the commands of %s are stopped", culprit.id)
                     await asyncio.gather(*(guest.kill(limit="disk") for guest in culprit.guests.values()))
+                    now = {}  # what they wrote in their last moments is no one else's fault
                 before = now
             spare_before = spare
             await asyncio.sleep(min(max(spare / _FASTEST_WRITER, _SHORTEST_PAUSE), _LONGEST_PAUSE))
@@ -74,13 +75,14 @@ class Disk:
         )
 
 
-def _hardest(before: Written, now: Written) -> Session | None:
+def _hardest(before: Written, now: Written, loss: int) -> Session | None:
     """By bytes that reached a disk. tmpfs counts none, so a tie goes by all bytes written."""
     growth = {
         s: (max(0, now[s][0] - before[s][0]), now[s][1] - before[s][1]) for s in now.keys() & before.keys()
     }
-    hardest = max(growth, key=growth.__getitem__, default=None)
-    return hardest if hardest and growth[hardest] > (0, 0) else None
+    if sum(map(max, growth.values())) < loss / 4:  # something else is filling the disk
+        return None
+    return max(growth, key=growth.__getitem__)
 
 
 async def release_idle_guests(sessions: Iterable[Session], idle_seconds: float) -> None:

@@ -101,7 +101,10 @@ def test_a_disk_filler_is_stopped_at_the_reserve(start, scratch):
     quiet = neighbour.spawn("while sleep 0.05; do echo tick; done")
     result = filler.shell("for i in $(seq 190); do head -c 1M /dev/zero >> big; sleep 0.03; done")
     assert result.limit == "disk" and "disk is nearly full" in result.stderr
-    assert quiet.wait(0).running
+    with open(f"/proc/{daemon.process.pid}/root{scratch}/the host's", "wb", buffering=0) as file:
+        for _ in range(8):
+            file.write(bytes(100_000))
+            assert quiet.wait(0.1).running
     for refused in (
         lambda: neighbour.write("f", "x"),
         lambda: neighbour.write("f", bytes(1 << 20)),
