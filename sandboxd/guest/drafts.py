@@ -54,6 +54,11 @@ class Draft:
             self._name = spare_name(self._path)
             # Any src_dir_fd makes Python call linkat, which can follow the link in /proc.
             os.link(f"/proc/self/fd/{self._fd}", self._name, src_dir_fd=self._fd)
+        written, self._fd = self._fd, -1
+        os.close(written)
+        # Freeing the old file's blocks takes a while. Held open, that waits for `close`, after the answer.
+        with contextlib.suppress(OSError):
+            self._fd = os.open(self._path, os.O_RDONLY | _CAREFUL)
         os.rename(self._name, self._path)
         self._name = ""
 
@@ -61,7 +66,8 @@ class Draft:
         if self._name:
             with contextlib.suppress(OSError):
                 os.unlink(self._name)
-        os.close(self._fd)
+        if self._fd >= 0:
+            os.close(self._fd)
 
     def _create(self) -> int:
         try:

@@ -75,7 +75,10 @@ class Call:
         if len(outcome) > frames.MAX_FRAME:
             outcome = failure(TooLarge(f"cannot {self.doing}: the answer is over 64 MiB"), self.doing)
         self.send(frames.END, outcome)
-        self.close()
+        try:
+            self._link.flush()  # the caller need not wait for the clearing up
+        finally:
+            self.close()
 
     def close(self) -> None:
         if self._link.calls.pop(self._stream, None):
@@ -103,7 +106,7 @@ class Link:
         self.calls: dict[int, Call] = {}
         self._incoming, self._serve = incoming, serve
         self._file = open(outgoing, "wb", closefd=False)  # noqa: SIM115
-        self.write = self._file.write
+        self.write, self.flush = self._file.write, self._file.flush
         self._buffer = memoryview(_INCOMING)
         self._decoder = frames.Decoder()
         self._streams = itertools.count(2, 2)
@@ -115,7 +118,7 @@ class Link:
         try:
             while self._connected:
                 loop.run_once()
-                self._file.flush()
+                self.flush()
         except ConnectionError:
             pass
         finally:
