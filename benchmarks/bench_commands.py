@@ -62,8 +62,8 @@ def run(report):
                 if name != fastest
             ),
             ("the same / bare subprocess", "http", "bare", 2),
-            (f"through the client / {fastest}", "client", fastest, None),
-            (f"through the async client / {fastest}", "async client", fastest, None),
+            (f"through the client / {fastest}", "client", fastest, 0.33),
+            (f"through the async client / {fastest}", "async client", fastest, 0.33),
             ("as shell text, under bash / under sh", "bash", "http", None),
             ("embedded / nono with no timeout", "embedded", "nono_without_timeout", 0.5),
             ("on the landlock backend / sandlock", "landlock", "sandlock", 0.33),
