@@ -68,10 +68,8 @@ class ForkServer:
 def start_early() -> None:
     """Start the likely backend's fork server now, so that it and this process load side by side."""
     backend = os.environ.get("SANDBOXD_BACKEND") or "auto"
-    if sys.platform == "linux" and (name := "linux" if backend == "auto" else backend) in (
-        "linux",
-        "landlock",
-    ):
+    name = "linux" if backend == "auto" else backend
+    if sys.platform == "linux" and name in ("linux", "landlock"):
         with contextlib.suppress(Unenforceable):  # the backend will say so
             _started_early[name] = ForkServer(name)
 

@@ -64,9 +64,8 @@ class Launcher:
 
     def _through_shell(self, argv: list[str]) -> list[str]:
         """The shell explains a program that cannot be run, with exit code 126 or 127."""
-        script = (
-            'exec -- "$@"' if self._shell.endswith("bash") else 'exec "$@"'
-        )  # only bash has options there
+        # Only bash's exec has options.
+        script = 'exec -- "$@"' if self._shell.endswith("bash") else 'exec "$@"'
         return [self._shell, "-c", script, "sandbox", *argv]
 
     def _on_pipes(self, argv: list[str], env: dict[str, str], with_stdin: bool) -> Child:

@@ -6,12 +6,12 @@ from collections import Counter
 from aiohttp import web
 
 from sandboxd.errors import Busy
+from sandboxd.guest.frames import CHUNK
 
 # Anything smaller is bounded by the number of connections.
 LARGE = 1 << 20
 MAX_HELD = 512 << 20
 STALL_SECONDS = 60
-_PIECE = 256 << 10
 
 
 class Holdings:
@@ -47,8 +47,8 @@ class Paced(web.Response):
 
     async def write_eof(self, data: bytes = b"") -> None:
         try:
-            while piece := self._unsent[:_PIECE]:
-                self._unsent = self._unsent[_PIECE:]
+            while piece := self._unsent[:CHUNK]:
+                self._unsent = self._unsent[CHUNK:]
                 async with asyncio.timeout(STALL_SECONDS):
                     await self.write(piece)
         except TimeoutError:

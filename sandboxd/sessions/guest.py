@@ -122,7 +122,7 @@ class Guest:
 
     @suspect.setter
     def suspect(self, suspect: bool) -> None:
-        if self._pledge:
+        if self._pledge and suspect != self._suspect:
             self._pledge.set_at_work(suspect)
         self._suspect = suspect
 
@@ -245,8 +245,7 @@ class Guest:
 
     def _appoint(self, warden: Warden) -> None:
         if self._pledges and not self.ending:
-            old, self._pledge = self._pledge, self._pledges.make(warden)
-            self._pledge.set_at_work(self.suspect)
+            old, self._pledge = self._pledge, self._pledges.make(warden, self.suspect)
             if old:
                 old.close()
         self.warden = warden

@@ -25,20 +25,18 @@ log = logging.getLogger("sandboxd")
 
 
 class Pledge:
-    def __init__(self, path: str, warden: Warden) -> None:
-        self._path, self._at_work = path, False
+    def __init__(self, path: str, warden: Warden, at_work: bool) -> None:
+        self._path = path
         with open(f"{path}.new", "xb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(b"\0")
+            file.write(bytes([at_work]))
             pickle.dump(warden, file)
             file.flush()
             os.rename(file.name, path)
             self._fd = os.dup(file.fileno())
 
     def set_at_work(self, at_work: bool) -> None:
-        if at_work != self._at_work:
-            os.pwrite(self._fd, bytes([at_work]), 0)
-            self._at_work = at_work
+        os.pwrite(self._fd, bytes([at_work]), 0)
 
     def close(self, settled: bool = True) -> None:
         """One that is not settled is left for the next run."""
@@ -57,16 +55,15 @@ class Pledges:
         self._stem = f"{folder}/{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:24]}-{__version__}-"
         self._own = f"{self._stem}{_identity(workspace)}-"
 
-    def make(self, warden: Warden) -> Pledge:
-        return Pledge(f"{self._own}{os.urandom(8).hex()}.pledge", warden)
+    def make(self, warden: Warden, at_work: bool) -> Pledge:
+        return Pledge(f"{self._own}{os.urandom(8).hex()}.pledge", warden, at_work)
 
     def survey(self, look: Callable[[list[Warden]], Warden]) -> Warden:
         """Make a warden from the wardens at work. One may begin or end meanwhile, and then it looks again."""
         at_work = self._at_work()
         for _ in range(_TRIES):
             warden = look(list(at_work.values()))
-            before, at_work = at_work, self._at_work() | at_work
-            if before or not (at_work or warden.changed()):
+            if at_work or not ((at_work := self._at_work()) or warden.changed()):
                 break
         return warden
 
